@@ -1,0 +1,1 @@
+"""Data, recipes, the training loop, evaluation and reports: everything in a run but where it runs."""

@@ -1,0 +1,1 @@
+"""From a table on disk to the rows that training and evaluation use."""

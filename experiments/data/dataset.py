@@ -1,0 +1,98 @@
+"""A manifest with its inputs."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hardneg.experiments.data import built_in, splits
+from hardneg.experiments.data.inputs import SIDES, Inputs
+from hardneg.experiments.data.manifest import COLUMNS, POSITIONS, Manifest
+from hardneg.experiments.data.views import Progress, View, quiet, read_view, view_of
+from hardneg.experiments.recipe import Data
+from hardneg.miners import InputError, Relations
+
+MOST_SLICES = 20  # a column with more values is a slice only if the recipe asks
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Rows, their queries and, with two views, their references."""
+
+    manifest: Manifest
+    queries: View
+    references: View | None
+
+    @classmethod
+    def load(cls, settings: Data, inputs: Inputs, progress: Progress = quiet, check_leaks: bool = True) -> Dataset:
+        if not settings.manifest:
+            raise InputError("This recipe needs your data: add data.manifest=TABLE.csv.")
+        if "://" in settings.manifest:
+            raise InputError("data.manifest must be a path. Mount or copy the data so that every node has it.")
+        if settings.manifest.startswith(built_in.PREFIX):
+            table, arrays = built_in.make(settings.manifest, inputs)
+            views = [view_of(side, column, inputs) for side, column in zip(SIDES, arrays, strict=False)]
+            return cls(Manifest.checked(settings.manifest, table), views[0], views[1] if views[1:] else None)
+
+        manifest = Manifest.read(Path(settings.manifest), settings.columns)
+        if check_leaks:
+            splits.refuse_leaks(manifest, settings)
+        two_views = "reference" in manifest
+        for side, exempt in zip(SIDES[: 1 + two_views], ("gallery", "query"), strict=False):
+            spared = two_views & (manifest.column("role") == exempt)
+            hint = f" A held-out row may do without if its role is {exempt}." if two_views else ""
+            manifest.refuse((manifest.column(side) == "") & ~spared, f"{side} is empty.{hint}")
+        views = [read_view(manifest, side, inputs, progress) for side in SIDES[: 1 + two_views]]
+        return cls(manifest, views[0], views[1] if two_views else None)
+
+    def __len__(self) -> int:
+        return len(self.manifest)
+
+    def __getitem__(self, rows: np.ndarray) -> Dataset:
+        return Dataset(self.manifest[rows], self.queries[rows], self.references and self.references[rows])
+
+    @property
+    def views(self) -> list[View]:
+        return [self.queries] if self.references is None else [self.queries, self.references]
+
+    def split(self, name: str) -> Dataset:
+        return self[np.flatnonzero(self.manifest.column("split") == name)]
+
+    def with_columns(self, **columns: Any) -> Dataset:
+        return replace(self, manifest=replace(self.manifest, table=self.manifest.table.assign(**columns)))
+
+    def relations(self, **rules: Any) -> Relations:
+        """The relations among these rows. `rules` are further arguments of `Relations`."""
+        contents = [[key or None for key in view.content.tolist()] for view in self.views]
+        return Relations(
+            len(self),
+            two_views=self.references is not None,
+            labels=self.manifest.column("label") if "label" in self.manifest else None,
+            places=self.manifest.places,
+            query_content=contents[0],
+            reference_content=contents[1] if contents[1:] else None,
+            **rules,
+        )
+
+    def slices(self, asked: list[str] | None) -> list[str]:
+        """The columns to break metrics down by: those asked for, else the user's own that have few values."""
+        if asked is not None:
+            return [name.lower() for name in asked if len(self.manifest.column(name))]
+        counts = self.manifest.table.drop(columns=[c for c in COLUMNS if c != "site"], errors="ignore").nunique()
+        return [str(name) for name, count in counts.items() if 1 < count <= min(MOST_SLICES, len(self) // 4)]
+
+    def digest(self, inputs: Inputs) -> str:
+        """A hash of the data, which the table's dialect and the files' paths do not affect."""
+        digest, places = hashlib.sha256(), self.manifest.places
+        skip = {*POSITIONS[0], *POSITIONS[1], *(SIDES if inputs.files else ())}
+        for name in sorted(set(self.manifest.table.columns) - skip):
+            digest.update("\0".join([name, *self.manifest.column(name), ""]).encode(errors="replace"))
+        for view in self.views:
+            digest.update(view.content.astype("<i8").tobytes())
+        if places is not None:  # to the centimetre, since the last bit of a sine differs among machines
+            digest.update(np.nan_to_num(places.points * 100, nan=1e15).round().astype("<i8").tobytes())
+        return digest.hexdigest()[:16]

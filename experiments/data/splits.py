@@ -1,0 +1,125 @@
+"""Held-out rows: refuses a leak, and makes the splits that a manifest lacks."""
+
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+
+from hardneg.experiments.data.manifest import Manifest
+from hardneg.experiments.recipe import Data
+from hardneg.miners import InputError, Places
+
+UNUSED = "unused"  # the buffer around held-out places
+BLOCKS = 64  # places are held out in about this many blocks
+
+
+def held_out_unit(manifest: Manifest, settings: Data) -> str:
+    """`place`, `none`, or a column's name."""
+    unit = settings.holdout.lower()
+    if unit == "auto":
+        return "label" if "label" in manifest else "none" if manifest.places is None else "place"
+    if unit == "place" and manifest.places is None and "place" not in manifest:
+        raise InputError(f"data.holdout is place, but {manifest.source} has no positions.")
+    if unit not in ("place", "none"):
+        manifest.column(unit)
+    return unit
+
+
+def refuse_leaks(manifest: Manifest, settings: Data) -> None:
+    """Raise if the held-out unit is in two splits. Gallery-only rows are exempt."""
+    unit = held_out_unit(manifest, settings)
+    if unit == "none" or "split" not in manifest:
+        return
+    split = np.where(manifest.column("role") == "gallery", UNUSED, manifest.column("split"))
+    for first, second in combinations(("train", "val", "test"), 2):
+        rows, others = np.flatnonzero(split == first), np.flatnonzero(split == second)
+        twins = _twins(manifest, unit, rows, others, settings.positive_within)
+        if len(leaks := np.flatnonzero(twins >= 0)):
+            row, twin = rows[leaks[0]], twins[leaks[0]]
+            shared = f"a place (within {settings.positive_within:g} m)"
+            if not _by_place(manifest, unit):
+                shared = f"the {unit} {manifest.column(unit)[row]!r}"
+            raise InputError(
+                f"{manifest.source} leaks: row {manifest.id(row)!r} in {first} and row {manifest.id(twin)!r} in "
+                f"{second} share {shared}. In all, {len(leaks):,} of the {first} rows leak into {second}. Keep "
+                f"each {unit} in one split, or set data.holdout to what is really held out, or to none."
+            )
+
+
+def with_splits(manifest: Manifest, settings: Data, alike: np.ndarray) -> Manifest:
+    """Take a missing `val` or `test` from the training rows. With no held-out unit, `alike` rows stay together."""
+    split = manifest.column("split").copy() if "split" in manifest else np.full(len(manifest), "train", object)
+    rows, unit = np.flatnonzero(split == "train"), held_out_unit(manifest, settings)
+    if not len(rows):
+        raise InputError(f"{manifest.source} has no rows whose split is train.")
+    shares = {"test": settings.test_share, "val": settings.val_share}
+    shares = {name: share for name, share in shares.items() if not (split == name).any()}
+    if not shares:
+        return manifest
+    if manifest.places is not None and _by_place(manifest, unit):
+        groups = _blocks(manifest.places[rows])
+    else:
+        keys = alike[rows] if unit == "none" else manifest.column(unit)[rows]
+        groups = np.where(keys == "", len(rows) + np.arange(len(rows)), pd.factorize(keys)[0])
+    if (count := len(np.unique(groups))) <= len(shares):
+        raise InputError(
+            f"Cannot hold out {' and '.join(shares)}: the training rows of {manifest.source} have only "
+            f"{count} distinct {'items' if unit == 'none' else f'values of {unit}'}. Add more, or set data.holdout."
+        )
+    split[rows] = deal(groups, shares, np.random.default_rng(settings.split_seed))
+    for near, kept in combinations(("train", "val", "test"), 2) if _by_place(manifest, unit) else ():
+        rows = np.flatnonzero(split == near)
+        twins = _twins(manifest, unit, rows, np.flatnonzero(split == kept), settings.positive_within)
+        split[rows[twins >= 0]] = UNUSED
+    for name in ("train", "val"):
+        if not (split == name).any():
+            raise InputError(f"No {name} rows lie further than data.positive_within from the held-out places.")
+    return replace(manifest, table=manifest.table.assign(split=split))
+
+
+def deal(groups: np.ndarray, shares: dict[str, float], rng: np.random.Generator) -> np.ndarray:
+    """A split for each row. Whole groups fill each share in random order, and the rest are `train`."""
+    _, member, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    order, split = rng.permutation(len(sizes)), np.full(len(sizes), "train", object)
+    for at, (name, share) in enumerate(shares.items()):
+        count = int(np.abs(sizes[order].cumsum() - share * len(groups)).argmin()) + 1
+        count = min(count, len(order) - (len(shares) - at))
+        split[order[:count]], order = name, order[count:]
+    return split[member]
+
+
+def _by_place(manifest: Manifest, unit: str) -> bool:
+    return unit == "place" and manifest.places is not None
+
+
+def _twins(manifest: Manifest, unit: str, rows: np.ndarray, others: np.ndarray, radius: float) -> np.ndarray:
+    """For each of `rows`, one of `others` with the same unit, or -1."""
+    twins = np.full(len(rows), -1)
+    if (places := manifest.places) is None or not _by_place(manifest, unit):
+        keys = manifest.column(unit)
+        owner = dict(zip(keys[others], others, strict=True)) | {"": -1}
+        return np.array([owner.get(key, -1) for key in keys[rows]], np.int64)
+    known = places.known[rows]
+    for members, tree in places[others].trees():
+        here = np.flatnonzero(known & (places.sites[rows] == places.sites[others[members[0]]]))
+        found = np.asarray(tree.query(places.points[rows[here]], distance_upper_bound=radius + 1e-6)[1])
+        here, closest = here[found < tree.n], others[members[found[found < tree.n]]]
+        twins[here] = np.where(places.metres(rows[here], closest) <= radius, closest, -1)
+    return twins
+
+
+def _blocks(places: Places) -> np.ndarray:
+    """Compact groups of rows, made by halving each site along its longest side."""
+    groups = np.arange(len(places))
+    pending = [rows for rows, _ in places.trees()]
+    while pending:
+        rows = pending.pop()
+        points = places.points[rows]
+        side = points[:, np.ptp(points, axis=0).argmax()]
+        if len(rows) <= len(places) / BLOCKS or np.ptp(side) == 0:
+            groups[rows] = rows[0]
+        else:
+            lower = (side <= np.median(side)) & (side < side.max())
+            pending += [rows[lower], rows[~lower]]
+    return groups

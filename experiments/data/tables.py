@@ -1,0 +1,128 @@
+"""The one reader of users' tables. Every cell comes back as text, so `007`, `NA` and `1e5` stay as typed."""
+
+import csv
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow
+import pyarrow.parquet
+
+from hardneg.miners.errors import InputError, choices
+
+SEPARATORS = ",;\t"
+HEADER_WITHIN = 30  # lines
+
+
+def read_table(path: Path, known: Collection[str], renames: Mapping[str, str] | None = None) -> pd.DataFrame:
+    """Read CSV, TSV, Parquet or JSON Lines, gzipped or not.
+
+    Names are in lower case, cells are stripped, an empty cell is "", and blank rows are gone. The header is
+    the early line that holds most of the `known` names. `renames` maps our names to the file's.
+    """
+    renames = {_name(ours): _name(theirs) for ours, theirs in (renames or {}).items()}
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in (".xlsx", ".xls", ".ods"):
+        raise InputError(f"{path} is a spreadsheet. Save it as CSV, in UTF-8.")
+    try:
+        data = path.read_bytes()
+        data = gzip.decompress(data) if path.suffix.lower() == ".gz" else data
+        if suffix == ".parquet":
+            table = _parquet(data)
+        elif suffix in (".jsonl", ".ndjson", ".json"):
+            table = _json_lines(data.decode("utf-8-sig"), path)
+        else:
+            table = _delimited(data.decode("utf-8-sig"), {*known, *renames.values()}, path)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
+    except (OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+
+    table.columns = pd.Index([_name(name) for name in table.columns])
+    table = table.loc[:, table.columns != ""]
+    if table.columns.has_duplicates:
+        raise InputError(f"{path} has two columns named {table.columns[table.columns.duplicated()][0]!r}.")
+    table = pd.DataFrame({name: table[name].fillna("").astype(str).str.strip() for name in table})
+    table = table[(table != "").any(axis=1)].reset_index(drop=True)
+    if table.empty:
+        raise InputError(f"{path} has no rows.")
+    for ours, theirs in renames.items():
+        if ours not in known:
+            raise InputError(f"A column cannot be mapped to {ours!r}. {choices(ours, known)}")
+        if theirs not in table:
+            raise InputError(f"{path} has no column {theirs!r}. {choices(theirs, table.columns)}")
+    return table.drop(columns=list(renames.values())).assign(**{k: table[v] for k, v in renames.items()})
+
+
+def _name(header: Any) -> str:
+    return str(header).strip().lower()
+
+
+def _delimited(text: str, known: set[str], path: Path) -> pd.DataFrame:
+    csv.field_size_limit(2**31 - 1)
+    lines = io.StringIO(text, newline="")
+    headers = [
+        (len(known & set(map(_name, cells))), len(cells), -at, separator)
+        for at, line in enumerate(islice(lines, HEADER_WITHIN))
+        for separator in SEPARATORS
+        for cells in csv.reader([line], delimiter=separator, skipinitialspace=True)
+    ]
+    if not text.strip():
+        raise InputError(f"{path} is empty.")
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text. Save the file as UTF-8.")
+    found, _, skip, separator = max(headers, key=lambda header: (header[0], header[2], header[1]))
+    if not found:
+        raise InputError(
+            f"{path} has no header with any of {', '.join(sorted(known))}; it begins "
+            f"{text.strip().splitlines()[0][:80]!r}. Other names can be mapped, as in --column query=question."
+        )
+    lines.seek(0)
+    reader = csv.reader(islice(lines, -skip, None), delimiter=separator, skipinitialspace=True, strict=True)
+
+    def rows(width: int) -> Iterator[list[str]]:
+        for cells in reader:
+            if len(cells) > width and any(cell.strip() for cell in cells[width:]):
+                raise csv.Error(f"{len(cells)} cells under {width} names. Quote any cell that holds {separator!r}")
+            yield cells if len(cells) == width else (cells + [""] * width)[:width]
+
+    try:
+        header = next(reader)
+        while not header[-1].strip():
+            header.pop()
+        return pd.DataFrame(list(rows(len(header))), columns=header, dtype=str)
+    except csv.Error as error:
+        hint = "" if "cells" in str(error) else ". Look for a stray quotation mark at or above it"
+        raise InputError(f"{path}, line {reader.line_num - skip}: {error}{hint}.") from error
+
+
+def _json_lines(text: str, path: Path) -> pd.DataFrame:
+    records = []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            record = json.loads(line.strip() or "{}", parse_int=str, parse_float=str, parse_constant=lambda _: None)
+            records.append({_name(key): _text(value) for key, value in record.items()})
+        except (ValueError, AttributeError) as error:
+            raise InputError(f"{path}, line {number}: JSON Lines needs one whole object on each line.") from error
+    return pd.DataFrame(records, dtype=str)
+
+
+def _parquet(data: bytes) -> pd.DataFrame:
+    table = pyarrow.parquet.read_table(pyarrow.BufferReader(data))
+    names = [name for name in table.column_names if not name.startswith("__index_level")]
+    return pd.DataFrame({name: [_text(value) for value in table[name].to_pylist()] for name in names}, dtype=str)
+
+
+def _text(value: Any) -> str:
+    if value is None or value != value:
+        return ""
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    return json.dumps(value, default=str) if isinstance(value, list | dict | bool) else str(value)

@@ -1,0 +1,119 @@
+"""One column of inputs, read through once so that no bad file surprises a run later."""
+
+from __future__ import annotations
+
+import hashlib
+import unicodedata
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hardneg.experiments.data.inputs import Inputs, Side
+from hardneg.experiments.data.manifest import Manifest
+
+KEEP_BYTES = 1 << 30  # a column that decodes to less than this stays in memory
+ABSENT = 0
+
+Progress = Callable[[str, int, int], None]  # what is being done, how much is done, and of how much
+
+
+def quiet(task: str, done: int, total: int) -> None:
+    """Shows no progress."""
+
+
+@dataclass(frozen=True)
+class View:
+    """Row i is `values[index[i]]`: an item if `decoded`, else a cell to read. Rows may share one.
+
+    `content` is a hash of a file's bytes, or of text after folding case and spaces. It is `ABSENT`
+    where the cell is empty.
+    """
+
+    side: Side
+    values: np.ndarray
+    index: np.ndarray
+    content: np.ndarray
+    decoded: bool
+
+    def __getitem__(self, rows: np.ndarray) -> View:
+        return replace(self, index=self.index[rows], content=self.content[rows])
+
+    @property
+    def present(self) -> np.ndarray:
+        return self.content != ABSENT
+
+    def items(self, rows: Any, inputs: Inputs) -> Any:
+        values = self.values[self.index[rows]]
+        return values if self.decoded else [inputs.read(cell, self.side) for cell in values]
+
+    def any_item(self, inputs: Inputs) -> Any:
+        """A batch of one item, for a worker that has no rows but must know the embeddings' shape."""
+        return replace(self, index=np.zeros(1, int)).items([0], inputs)
+
+
+def read_view(manifest: Manifest, side: Side, inputs: Inputs, progress: Progress = quiet) -> View:
+    codes, names = manifest.table[side].mask(manifest.table[side] == "").factorize()
+    if not len(names):
+        raise manifest.error(0, f"{side} is empty, as it is in every row.")
+    if inputs.files:
+        folder = Path(manifest.source).absolute().parent
+        values = np.array([str(folder / Path(name.replace("\\", "/")).expanduser()) for name in names], object)
+        _, first_rows = np.unique(codes[codes >= 0], return_index=True)
+        owners = np.flatnonzero(codes >= 0)[first_rows]
+        hashes, items = _read_files(values, owners, manifest, side, inputs, progress)
+    else:
+        values, items = np.array(names, object), None
+        hashes = [_hash(" ".join(unicodedata.normalize("NFC", text).casefold().split()).encode()) for text in values]
+    content = np.array([*hashes, ABSENT], np.int64)[codes]
+    return View(side, values if items is None else _stacked(items), codes, content, items is not None)
+
+
+def view_of(side: Side, arrays: Any, inputs: Inputs) -> View:
+    """A view of built-in data, which is made in memory."""
+    content = np.array([_hash(array.tobytes()) for array in arrays], np.int64)
+    return View(side, _stacked([inputs.read(array, side) for array in arrays]), np.arange(len(arrays)), content, True)
+
+
+def _read_files(
+    paths: np.ndarray, rows: np.ndarray, manifest: Manifest, side: Side, inputs: Inputs, progress: Progress
+) -> tuple[list[int], list[np.ndarray] | None]:
+    for path, row in zip(paths, rows, strict=True):
+        if not _is_file(path):
+            hint = "" if Path(path).suffix[1:].isalnum() else " If the column holds text, use the text recipe."
+            raise manifest.error(row, f"the {side} file {path[:300]} does not exist.{hint}")
+
+    def read(at: int) -> tuple[int, np.ndarray]:
+        try:
+            return _hash(Path(paths[at]).read_bytes()), inputs.read(paths[at], side)
+        except Exception as error:  # decoders raise every kind
+            raise manifest.error(rows[at], f"cannot read {paths[at]}: {error}") from error
+
+    hashes, items, size = [], [], 0
+    with ThreadPoolExecutor() as pool:
+        for start in range(0, len(paths), 256):
+            for digest, item in pool.map(read, range(start, min(start + 256, len(paths)))):
+                hashes.append(digest)
+                size += getattr(item, "nbytes", KEEP_BYTES)
+                if size * len(paths) < KEEP_BYTES * len(hashes):
+                    items.append(item)
+            progress(f"checking {side} files", len(hashes), len(paths))
+    return hashes, items if len(items) == len(paths) else None
+
+
+def _is_file(path: str) -> bool:
+    try:
+        return Path(path).is_file()
+    except OSError:  # too long for a name
+        return False
+
+
+def _hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little", signed=True) | 1
+
+
+def _stacked(items: list[np.ndarray]) -> np.ndarray:
+    return np.stack(items) if len({item.shape for item in items}) == 1 else np.fromiter(items, object)

@@ -1,0 +1,159 @@
+"""From a recipe's name or file, and `key=value` overrides, to a `Recipe`."""
+
+import re
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from hardneg.experiments import parts
+from hardneg.experiments.data import built_in
+from hardneg.experiments.recipe import Recipe, flatten
+from hardneg.miners.errors import InputError, choices
+
+RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
+FREE_ON_RESUME = ("hardware.", "data.manifest")
+
+Layer = dict[str, Any]  # settings by dotted key
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for: the built-in recipe that it starts from, if any, and their own settings."""
+
+    base: str | None
+    layers: list[Layer]
+
+    @classmethod
+    def parse(cls, recipe: str, overrides: Sequence[str] = ()) -> "Request":
+        layer = {}
+        for override in overrides:
+            key, equals, value = override.partition("=")
+            if not equals or not key.strip():
+                raise InputError(f"An override is written key=value, as in epochs=3, not {override!r}.")
+            try:
+                layer[key.strip()] = parse_yaml(value, override)
+            except InputError:
+                if value.lstrip().startswith(("[", "{")):
+                    raise
+                layer[key.strip()] = value
+        base, layers = _layers_of(recipe, Path(), seen=())
+        return cls(base, [*layers, _anchored(flatten(layer), Path())])
+
+    def recipe(self) -> Recipe:
+        return Recipe.resolve(apply({}, *_built_in_layers(self.base), *self.layers))
+
+    def resume(self, stored: Recipe, folder: str) -> Recipe:
+        """The stored recipe, if no given key differs from it, with the keys that may change."""
+        settings, before = stored.model_dump(mode="json"), stored.flat()
+        given = {key for layer in self.layers for key in layer}
+        fresh = self.recipe().flat()
+        if self.base:
+            given.add("name")
+        asked = {key: value for key, value in fresh.items() if key in given or key.rpartition(".")[0] in given}
+        asked |= {f"{kind}.use": fresh[f"{kind}.use"] for kind in parts.BUILT_IN if kind in given}
+        for key, value in asked.items():
+            if value != before.get(key) and not key.startswith(FREE_ON_RESUME):
+                raise InputError(
+                    f"{folder} holds a run with {key}={before.get(key)}, but this asks for {key}={value}. "
+                    "Choose another --out, or repeat the first command."
+                )
+        return Recipe.resolve(apply(settings, {k: v for k, v in asked.items() if k.startswith(FREE_ON_RESUME)}))
+
+
+def apply(settings: dict[str, Any], *layers: Layer) -> dict[str, Any]:
+    """Nested `settings` with each layer laid over it. Choosing another part drops the old part's settings."""
+    settings = deepcopy(settings)
+    for layer in layers:
+        layer = {f"{k}.use" if k in parts.BUILT_IN and isinstance(v, str) else k: v for k, v in layer.items()}
+        for key in sorted(layer, key=lambda key: not key.endswith(".use")):
+            *path, last = key.split(".", 1 if key.startswith("baseline.") else -1)
+            if path and path[0] in parts.BUILT_IN:
+                part = settings.setdefault(path[0], dict(Recipe.model_fields[path[0]].default))
+                if key == f"{path[0]}.use" and isinstance(part, dict) and part.get("use") != layer[key]:
+                    part.clear()
+            section = settings
+            for step in path:
+                if not isinstance(section.get(step), dict):
+                    section[step] = {}
+                section = section[step]
+            if layer[key] != {} or last not in section:
+                section[last] = layer[key]
+    return settings
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e-3 as a number, and refuses a key that is given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for at, (key, _) in enumerate(node.value):
+            if key.value in keys[:at]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that `_Loader` would take for a number."""
+
+
+for _side in (_Loader, _Dumper):
+    _side.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), None)
+
+
+def parse_yaml(text: str | bytes, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{source}{line}: not valid YAML: {error.problem}.") from error
+    except yaml.YAMLError as error:
+        raise InputError(f"{source} is not UTF-8 text.") from error
+
+
+def to_yaml(recipe: Recipe) -> str:
+    return yaml.dump(recipe.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _read(path: Path) -> Layer:
+    settings = parse_yaml(path.read_bytes(), str(path))
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} must hold a recipe: lines such as 'epochs: 10'.")
+    return _anchored(flatten(settings), path.parent)
+
+
+def _layers_of(recipe: str, folder: Path, seen: tuple[Path, ...]) -> tuple[str | None, list[Layer]]:
+    if recipe in RECIPES:
+        return recipe, []
+    path = folder / Path(recipe).expanduser()
+    if not path.is_file():
+        raise InputError(f"{recipe!r} is neither a file nor a built-in recipe. {choices(recipe, RECIPES)}")
+    if path.resolve() in seen:
+        raise InputError(f"{path} extends itself.")
+    layer = _read(path)
+    if "extends" not in layer:
+        return None, [layer]
+    base, layers = _layers_of(str(layer.pop("extends")), path.parent, (*seen, path.resolve()))
+    return base, [*layers, layer]
+
+
+def _built_in_layers(name: str | None) -> list[Layer]:
+    if name is None:
+        return []
+    layer = _read(RECIPES[name])
+    return [*_built_in_layers(layer.pop("extends", None)), layer | {"name": name}]
+
+
+def anchored(manifest: str, folder: Path = Path()) -> str:
+    """A manifest's path made absolute, since workers start elsewhere."""
+    if manifest.startswith(built_in.PREFIX) or "://" in manifest:
+        return manifest
+    return str((folder / Path(manifest).expanduser()).absolute())
+
+
+def _anchored(layer: Layer, folder: Path) -> Layer:
+    manifest = layer.get("data.manifest")
+    return layer | {"data.manifest": anchored(manifest, folder)} if isinstance(manifest, str) else layer

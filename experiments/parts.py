@@ -1,0 +1,119 @@
+"""Parts are classes that a recipe names, as `{use: dss, k: 64}` or `{use: my_module:Class}`."""
+
+import inspect
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+
+from hardneg.miners.errors import InputError, choices
+
+Part = dict[str, Any]
+
+BUILT_IN = {
+    "inputs": {
+        "images": "hardneg.experiments.data.images:Images",
+        "text": "hardneg.experiments.data.inputs:Texts",
+    },
+    "encoder": {
+        "small": "hardneg.models.images:SmallImageEncoder",
+        "timm": "hardneg.models.images:TimmEncoder",
+        "text": "hardneg.models.text:TextEncoder",
+    },
+    "objective": {"infonce": "hardneg.models:InfoNCE"},
+    "planner": {"random": "hardneg.miners:Random", "gps": "hardneg.miners:GPS", "dss": "hardneg.miners:DSS"},
+    "evaluator": {"retrieval": "hardneg.experiments.evaluation.retrieval:Retrieval"},
+}
+BASES = {
+    "inputs": "hardneg.experiments.data.inputs:Inputs",
+    "encoder": "torch.nn:Module",
+    "objective": "hardneg.models:Objective",
+    "planner": "hardneg.miners:Planner",
+    "evaluator": "hardneg.experiments.evaluation:Evaluator",
+}
+
+
+def find(kind: str, use: Any) -> type:
+    """The class that `use` names."""
+    path = BUILT_IN[kind].get(str(use), str(use))
+    if not all(word.isidentifier() for word in path.replace(":", ".", 1).split(".")) or ":" not in path:
+        raise InputError(
+            f"Unknown {kind}.use {use!r}. {choices(str(use), BUILT_IN[kind])} Your own is written module:Class."
+        )
+    if use not in BUILT_IN[kind] and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        found = _imported(path)
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"{kind}.use: cannot import {path}: {error}.") from error
+    if not (isinstance(found, type) and issubclass(found, _imported(BASES[kind]))):
+        raise InputError(f"{kind}.use: {path} must be a subclass of {BASES[kind].replace(':', '.')}.")
+    return found
+
+
+def resolve(kind: str, part: Part) -> Part:
+    """Check a part against its class's signature, and write out its defaults."""
+    settings = _settings(kind, part)
+    plain = (
+        str,
+        int,
+        float,
+        list,
+        tuple,
+        dict,
+        type(None),
+    )  # other defaults, such as classes, stay unwritten
+    names = {name for name, value in settings if isinstance(value, plain) or name in settings.model_fields_set}
+    return {"use": part["use"]} | settings.model_dump(mode="json", by_alias=True, include=names)
+
+
+def build(kind: str, part: Part) -> Any:
+    settings = _settings(kind, part)
+    fields = type(settings).model_fields
+    arguments = {str(fields[name].alias) if name in fields else name: value for name, value in settings}
+    try:
+        return find(kind, part["use"])(**arguments)
+    except InputError as error:
+        raise InputError(f"{kind} ({part['use']}): {error}") from error
+
+
+def explain(error: ValidationError, known: list[str], section: str = "") -> InputError:
+    """The first complaint, an unknown key if there is one, as one sentence. `known` are the dotted keys."""
+    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    steps = [step for step in (section, *map(str, problem["loc"])) if step]
+    if problem["type"] == "extra_forbidden":
+        beside = [key for key in known if key.split(".")[:-1] == steps[:-1]]
+        return InputError(f"Unknown key {'.'.join(steps)}. {choices('.'.join(steps), beside)}")
+    while len(steps) > 1 and ".".join(steps) not in known:  # drop the names of a union's members
+        steps.pop()
+    if problem["type"] == "missing" and len(steps) == len(problem["loc"]) + bool(section):
+        return InputError(f"{'.'.join(steps)} is required.")
+    return InputError(f"{'.'.join(steps)}: {problem['msg']}, not {problem['input']!r}.")
+
+
+def _imported(path: str) -> Any:
+    module, _, name = path.partition(":")
+    return getattr(import_module(module), name)
+
+
+def _settings(kind: str, part: Part) -> BaseModel:
+    found = find(kind, part.get("use"))
+    inherited = found.__init__ is _imported(BASES[kind]).__init__  # type: ignore[misc]
+    parameters = [] if inherited else list(inspect.signature(found.__init__, eval_str=True).parameters.values())[1:]  # type: ignore[misc]
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    fields: dict[str, Any] = {
+        f"setting_{p.name}": (  # under a name that cannot clash with pydantic's own
+            Any if p.annotation is p.empty else p.annotation,
+            Field(... if p.default is p.empty else p.default, alias=p.name),
+        )
+        for p in named
+    }
+    open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    config = ConfigDict(extra="allow" if open_ended else "forbid", arbitrary_types_allowed=True, allow_inf_nan=False)
+    try:
+        given = {key: value for key, value in part.items() if key != "use"}
+        return create_model("Settings", __config__=config, **fields).model_validate(given)
+    except ValidationError as error:
+        raise explain(error, [f"{kind}.{p.name}" for p in named], kind) from error

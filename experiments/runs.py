@@ -1,0 +1,97 @@
+"""A run's folder. docs/runs.md describes its files."""
+
+import io
+import json
+from dataclasses import dataclass
+from typing import Any
+from uuid import uuid4
+
+import pandas as pd
+
+from hardneg import __version__
+from hardneg.experiments.data.dataset import Dataset
+from hardneg.experiments.overrides import parse_yaml, to_yaml
+from hardneg.experiments.recipe import Recipe
+from hardneg.experiments.storage import Storage
+from hardneg.miners import InputError
+
+FORMAT = 1  # of run.json, recipe.yaml, splits.parquet and result.json
+RECORD, RECIPE, SPLITS = "run.json", "recipe.yaml", "splits.parquet"
+CHECKPOINTS, WEIGHTS, REPORT, RESULT = "checkpoints", "weights.safetensors", "report.html", "result.json"
+
+
+def refuse_newer(found: Any, known: int, what: str) -> None:
+    if not isinstance(found, int) or found > known:
+        raise InputError(f"{what} has format {found}, and hardneg {__version__} reads up to {known}. Upgrade it.")
+
+
+def to_json(value: Any) -> bytes:
+    return json.dumps(value, indent=2, allow_nan=False).encode() + b"\n"
+
+
+@dataclass(frozen=True)
+class Run:
+    storage: Storage
+
+    @classmethod
+    def open(cls, location: str) -> "Run":
+        """A run that must exist."""
+        run = cls(Storage(location))
+        if not run.started:
+            raise InputError(f"{run} is not a run's folder: it has no {RECORD}.")
+        return run
+
+    def __str__(self) -> str:
+        return str(self.storage)
+
+    @property
+    def started(self) -> bool:
+        return RECORD in self.storage.names()
+
+    @property
+    def finished(self) -> bool:
+        return RESULT in self.storage.names()
+
+    def refuse_to_overwrite(self) -> None:
+        taken = {RECIPE, SPLITS, CHECKPOINTS, WEIGHTS, REPORT, RESULT} & set(self.storage.names())
+        if taken and not self.started:
+            raise InputError(f"{self} is no run, but holds {', '.join(sorted(taken))}. Choose another --out.")
+        if self.started:
+            self._json(RECORD)  # refuses another program's run.json
+
+    def start(self, recipe: Recipe, data: Dataset, digest: str) -> None:
+        """Write what a resume is checked against. The record goes first, to claim the folder."""
+        rows = data.manifest.table.filter(["id", "label", "split"]).assign(content=data.queries.content)
+        record = {"format": FORMAT, "id": uuid4().hex, "hardneg": __version__, "data_hash": digest}
+        self.storage.write(RECORD, to_json(record))
+        self.storage.write(SPLITS, rows.to_parquet(index=False))
+        self.storage.write(RECIPE, to_yaml(recipe).encode())
+
+    @property
+    def resumable(self) -> bool:
+        """Whether `start` completed."""
+        return {RECORD, RECIPE} <= set(self.storage.names())
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return self._json(RECORD)
+
+    def result(self) -> dict[str, Any]:
+        return self._json(RESULT)
+
+    def recipe(self) -> Recipe:
+        self._json(RECORD)  # refuses a newer format
+        return Recipe.resolve(parse_yaml(self.storage.read(RECIPE), f"{self}/{RECIPE}"))
+
+    def splits(self) -> pd.DataFrame:
+        """Each row's id, label and split, and a hash of its query."""
+        return pd.read_parquet(io.BytesIO(self.storage.read(SPLITS)))
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            content = json.loads(self.storage.read(name))
+            found = content["format"]
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+            raise InputError(f"{self}/{name} is damaged, or is not hardneg's.") from error
+        refuse_newer(found, FORMAT, f"{self}/{name}")
+        return content

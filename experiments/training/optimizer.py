@@ -1,0 +1,49 @@
+"""The optimiser, its schedule, and loss scaling for fp16."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from hardneg.experiments import recipe
+from hardneg.experiments.training.model import Model
+
+
+def rate_at(settings: recipe.Optimizer, start: float, end: float) -> float:
+    """The learning rate of the step that covers this share of the run, however many steps an epoch has."""
+    if end < settings.warmup:
+        return settings.lr * end / settings.warmup
+    if settings.decay == "cosine":
+        return settings.lr * (1 + math.cos(math.pi * max(0, start - settings.warmup) / (1 - settings.warmup))) / 2
+    return settings.lr
+
+
+class Optimizer:
+    def __init__(self, model: Model, settings: recipe.Optimizer) -> None:
+        self.settings, self.parameters = settings, [p for p in model.parameters() if p.requires_grad]
+        kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
+        self.inner = kind(self.parameters, settings.lr, weight_decay=settings.weight_decay, fused=True)
+        self.scaler = torch.amp.GradScaler(model.peers.device.type, enabled=model.precision == torch.float16)
+
+    def step(self, loss: Tensor, rate: float) -> None:
+        self.inner.param_groups[0]["lr"] = rate
+        self.inner.zero_grad()
+        self.scaler.scale(loss).backward()
+        if self.settings.clip_value:
+            self.scaler.unscale_(self.inner)
+            torch.nn.utils.clip_grad_value_(self.parameters, self.settings.clip_value)
+        self.scaler.step(self.inner)
+        self.scaler.update()
+
+    def tensors(self) -> dict[str, Tensor]:
+        state = self.inner.state_dict()["state"]
+        return {f"{at}/{name}": value for at, moments in state.items() for name, value in moments.items()}
+
+    def restore(self, tensors: dict[str, Tensor], scaler: dict[str, float]) -> None:
+        state: dict[int, dict[str, Tensor]] = {}
+        for key, value in tensors.items():
+            at, name = key.split("/")
+            state.setdefault(int(at), {})[name] = value
+        self.inner.load_state_dict(self.inner.state_dict() | {"state": state})
+        if scaler:
+            self.scaler.load_state_dict(scaler)

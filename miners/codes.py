@@ -1,0 +1,15 @@
+"""Labels of any type as small whole numbers."""
+
+from typing import Any
+
+import numpy as np
+
+EMPTY = -1
+
+
+def encode(values: Any) -> np.ndarray:
+    """Number the distinct values from 0 in order of appearance. None, NaN and "" become `EMPTY`."""
+    seen: dict[Any, int] = {}
+    items = values.tolist() if hasattr(values, "tolist") else values
+    codes = (EMPTY if v is None or v == "" or v != v else seen.setdefault(v, len(seen)) for v in items)
+    return np.fromiter(codes, np.int64)

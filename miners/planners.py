@@ -1,0 +1,163 @@
+"""Planners decide which rows share a batch."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal
+
+import numpy as np
+
+from hardneg.miners.errors import InputError
+from hardneg.miners.neighbours import nearby_negatives, similar_negatives
+from hardneg.miners.packing import pack
+from hardneg.miners.relations import Relations
+from hardneg.miners.search import Metric
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """What a plan depends on, apart from neighbour lists. Epochs count from 1."""
+
+    number: int
+    batch_size: int
+    relations: Relations
+    seed: int = 0
+
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng([self.seed, self.number])
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """A vector for each row's query and reference. With one view, the two are the same array."""
+
+    queries: Any
+    references: Any
+    metric: Metric = "cosine"
+
+
+class Planner:
+    """Makes an epoch's batches. The same inputs give the same plan, so a planner has no state to save.
+
+    A planner that mines by embedding says when it `refreshes`. The caller then embeds every row, has the
+    planner `search`, in shards if it likes, and passes the lists to `plan` until the next refresh.
+    """
+
+    def check(self, epoch: Epoch) -> None:
+        """Refuse, before training, data that this planner cannot serve."""
+
+    def stage(self, epoch: int) -> str:
+        """A word for how this epoch's batches are made."""
+        return type(self).__name__.lower()
+
+    def refreshes(self, epoch: int) -> bool:
+        """Whether new lists are due before this epoch."""
+        return False
+
+    def search(self, epoch: Epoch, table: Embeddings, rows: np.ndarray) -> np.ndarray:
+        """A list of negatives for each of `rows`, as int32 padded with -1."""
+        raise NotImplementedError(f"{type(self).__name__} refreshes, so it must define search().")
+
+    def plan(self, epoch: Epoch, neighbours: np.ndarray | None = None) -> list[np.ndarray]:
+        """The epoch's batches, as arrays of rows."""
+        raise NotImplementedError(f"{type(self).__name__} must define plan().")
+
+
+class Random(Planner):
+    """Random batches: the baseline for every planner that mines."""
+
+    def plan(self, epoch: Epoch, neighbours: np.ndarray | None = None) -> list[np.ndarray]:
+        return pack(epoch.relations, epoch.batch_size, epoch.rng())
+
+
+@dataclass(frozen=True)
+class GPS(Planner):
+    """Batches of negatives that lie near each other on the ground (Sample4Geo, arXiv:2303.11851).
+
+    Args:
+        k: how many neighbours an anchor brings. By default, half the batch.
+        pool: the length K of the list that they come from. By default, the batch size.
+    """
+
+    k: int | None = None
+    pool: int | None = None
+
+    def __post_init__(self) -> None:
+        _at_least_one(self, "k", "pool")
+        if self.k and self.pool and self.k > self.pool:
+            raise InputError(f"k ({self.k}) cannot exceed pool ({self.pool}), the list that it is drawn from.")
+
+    def sizes(self, batch_size: int) -> tuple[int, int]:
+        """k and K, with their defaults filled in."""
+        pool = self.pool or batch_size
+        if self.k and self.k > pool:
+            raise InputError(f"k ({self.k}) cannot exceed pool, which is the batch size ({pool}) unless set.")
+        return self.k or max(1, min(batch_size // 2, pool)), pool
+
+    def check(self, epoch: Epoch) -> None:
+        self.sizes(epoch.batch_size)
+        places = epoch.relations.places
+        if self.stage(1) == "gps" and (places is None or not places.known.any()):
+            raise InputError(
+                "GPS batches need positions: the columns lat and lon, or easting and northing. "
+                "Without them, set planner.use=dss planner.warmup=random."
+            )
+
+    def plan(self, epoch: Epoch, neighbours: np.ndarray | None = None) -> list[np.ndarray]:
+        k, pool = self.sizes(epoch.batch_size)
+        return pack(epoch.relations, epoch.batch_size, epoch.rng(), _nearby(pool, epoch.relations), k)
+
+
+@dataclass(frozen=True)
+class DSS(GPS):
+    """Dynamic Similarity Sampling: batches of the negatives that the model itself finds hardest.
+
+    From Sample4Geo, arXiv:2303.11851. `k` and `pool` are as for `GPS`.
+
+    Args:
+        switch_epoch: the first epoch of DSS.
+        refresh_every: how many epochs the lists serve.
+        warmup: how batches are made before the switch.
+
+    >>> planner, epoch = DSS(switch_epoch=1), Epoch(1, batch_size=4, relations=Relations(8, two_views=True))
+    >>> lists = planner.search(epoch, Embeddings(np.eye(8), np.eye(8)), np.arange(8))
+    >>> [len(batch) for batch in planner.plan(epoch, lists)]
+    [4, 4]
+    """
+
+    switch_epoch: int = 5
+    refresh_every: int = 4
+    warmup: Literal["random", "gps"] = "random"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _at_least_one(self, "switch_epoch", "refresh_every")
+        if self.warmup not in ("random", "gps"):
+            raise InputError(f"warmup must be 'random' or 'gps', not {self.warmup!r}.")
+
+    def stage(self, epoch: int) -> str:
+        return self.warmup if epoch < self.switch_epoch else "dss"
+
+    def refreshes(self, epoch: int) -> bool:
+        return epoch >= self.switch_epoch and (epoch - self.switch_epoch) % self.refresh_every == 0
+
+    def search(self, epoch: Epoch, table: Embeddings, rows: np.ndarray) -> np.ndarray:
+        pool = min(self.sizes(epoch.batch_size)[1], len(epoch.relations))
+        return similar_negatives(table.queries[rows], table.references, pool, epoch.relations, table.metric, rows)
+
+    def plan(self, epoch: Epoch, neighbours: np.ndarray | None = None) -> list[np.ndarray]:
+        if epoch.number < self.switch_epoch:
+            return super().plan(epoch) if self.warmup == "gps" else Random().plan(epoch)
+        if neighbours is None:
+            raise InputError(f"From epoch {self.switch_epoch} on, DSS needs the lists that search() returns.")
+        return pack(epoch.relations, epoch.batch_size, epoch.rng(), neighbours, self.sizes(epoch.batch_size)[0])
+
+
+@lru_cache(maxsize=1)
+def _nearby(pool: int, relations: Relations) -> np.ndarray:
+    return nearby_negatives(min(pool, len(relations)), relations)
+
+
+def _at_least_one(planner: Planner, *names: str) -> None:
+    for name in names:
+        if (value := getattr(planner, name)) is not None and value < 1:
+            raise InputError(f"{name} must be at least 1, not {value}.")

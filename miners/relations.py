@@ -1,0 +1,182 @@
+"""The one rule for pairs: positive, negative or unknown."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hardneg.miners.codes import EMPTY, encode
+from hardneg.miners.errors import InputError
+from hardneg.miners.places import Places
+
+
+class Relation(IntEnum):
+    NEGATIVE = -1
+    UNKNOWN = 0
+    POSITIVE = 1
+
+
+NEGATIVE, UNKNOWN, POSITIVE = Relation.NEGATIVE, Relation.UNKNOWN, Relation.POSITIVE
+
+
+class Relations:
+    """Says of any block of pairs which are positive, negative or unknown, and holds nothing of size N×N.
+
+    With two views, a pair is the query of row i and the reference of row j. With one view, it is the
+    items i and j. The first rule that matches decides:
+
+    1. A verdict.
+    2. Positive: the two views of one row, the same label, or within `positive_within` metres at one site.
+       Also two contents that are equal, or that some row pairs in either order. This is not transitive.
+    3. Unknown: between the two radii; an empty label or position, unless the other shows the pair to be
+       negative; and, with one view, an item and itself, or a copy that rule 2 left.
+    4. `otherwise`.
+
+    Args:
+        size: the number of rows.
+        two_views: whether each row is a query and its matching reference.
+        labels: an identity for each row. None, NaN and "" are empty.
+        places: a position for each row.
+        positive_within: rows this many metres apart, or fewer, are positive.
+        negative_beyond: rows further apart than this are negative. By default, `positive_within`.
+        query_content, reference_content: a key for each row, equal where the contents are.
+        verdicts: settled pairs of rows. With one view they hold in both directions.
+        otherwise: set it to `UNKNOWN`, and only verdicts make negatives.
+
+    >>> places = Places.from_metres([0, 8, 16, 70], [0, 0, 0, 0])
+    >>> relations = Relations(4, places=places, positive_within=10, negative_beyond=50)
+    >>> relations.between(0, [1, 2, 3]).tolist() == [POSITIVE, UNKNOWN, NEGATIVE]
+    True
+    """
+
+    def __init__(
+        self,
+        size: int,
+        *,
+        two_views: bool = False,
+        labels: ArrayLike | None = None,
+        places: Places | None = None,
+        positive_within: float = 0.0,
+        negative_beyond: float | None = None,
+        query_content: Sequence[Any] | np.ndarray | None = None,
+        reference_content: Sequence[Any] | np.ndarray | None = None,
+        verdicts: Mapping[tuple[int, int], Relation] | None = None,
+        otherwise: Relation = NEGATIVE,
+    ) -> None:
+        self.size, self.two_views, self.places, self.otherwise = size, two_views, places, otherwise
+        self.labels = None if labels is None else encode(labels)
+        self.positive_within = positive_within
+        self.negative_beyond = positive_within if negative_beyond is None else negative_beyond
+        if not 0 <= self.positive_within <= self.negative_beyond:
+            raise InputError(
+                f"positive_within ({positive_within:g} m) must lie between 0 and "
+                f"negative_beyond ({self.negative_beyond:g} m)."
+            )
+        columns = {"labels": self.labels, "places": places}
+        columns |= {"query_content": query_content, "reference_content": reference_content}  # type: ignore[dict-item]
+        for name, column in columns.items():
+            if column is not None and len(column) != size:
+                raise InputError(f"{name} has {len(column)} entries for {size} rows.")
+        self.contents = _Contents(size, query_content, reference_content)
+        self.verdicts = _Verdicts(size, verdicts or {}, two_views)
+
+    def __len__(self) -> int:
+        return self.size
+
+    def between(self, i: ArrayLike, j: ArrayLike) -> np.ndarray:
+        """The relations of rows `i` to rows `j`, broadcast against each other, as int8."""
+        i, j = np.asarray(i), np.asarray(j)
+        itself = i == j
+        positive, unknown, blank, apart = (np.zeros(itself.shape, bool) for _ in range(4))
+        if self.labels is not None:
+            a, b = self.labels[i], self.labels[j]
+            empty, same = (a == EMPTY) | (b == EMPTY), a == b
+            positive |= same & ~empty
+            apart |= ~same & ~empty
+            blank |= empty
+        if self.places is not None:
+            metres = self.places.metres(i, j)
+            positive |= metres <= self.positive_within
+            unknown |= metres <= self.negative_beyond
+            apart |= metres > self.negative_beyond
+            blank |= np.isnan(metres)
+        unknown |= blank & ~apart
+        if self.two_views:
+            positive |= itself | self.contents.paired(i, j)
+        else:
+            positive &= ~itself
+            unknown |= self.contents.queries[i] == self.contents.queries[j]
+        answer = np.full(itself.shape, self.otherwise, np.int8)
+        answer[unknown] = UNKNOWN
+        answer[positive] = POSITIVE
+        self.verdicts.apply(i, j, answer)
+        return answer
+
+    def among(self, rows: ArrayLike) -> np.ndarray:
+        """The square block of relations within one batch."""
+        rows = np.asarray(rows)
+        return self.between(rows[:, None], rows[None, :])
+
+
+class _Contents:
+    """Which query contents go with which reference contents."""
+
+    def __init__(self, size: int, queries: Any, references: Any) -> None:
+        columns = [[None] * size if column is None else column for column in (queries, references)]
+        codes = encode(np.concatenate([np.fromiter(column, object) for column in columns]))
+        empty = codes == EMPTY
+        codes[empty] = codes.max(initial=EMPTY) + 1 + np.arange(empty.sum())  # equal to nothing else
+        self.queries, self.references = codes[:size], codes[size:]
+        self._repeated = np.bincount(codes) > 1
+        self._any_repeated = bool(self._repeated.any())
+        both = self._repeated[self.queries] & self._repeated[self.references]
+        self._pairs = np.unique(self._key(self.queries[both], self.references[both]))
+
+    def _key(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.minimum(a, b) * len(self._repeated) + np.maximum(a, b)
+
+    def paired(self, i: np.ndarray, j: np.ndarray) -> np.ndarray | bool:
+        if not self._any_repeated:
+            return False
+        query, reference = self.queries[i], self.references[j]
+        found = np.array((query == reference) | (query == self.queries[j]) | (reference == self.references[i]))
+        # A third row can pair the two only if both contents occur more than once.
+        look = self._repeated[query] & self._repeated[reference]
+        found[look] |= _find(self._pairs, self._key(query, reference)[look]) >= 0
+        return found
+
+
+class _Verdicts:
+    """Pairs that somebody settled."""
+
+    def __init__(self, size: int, verdicts: Mapping[tuple[int, int], Relation], two_views: bool) -> None:
+        settled: dict[tuple[int, int], Relation] = {}
+        for (i, j), verdict in verdicts.items():
+            if not (0 <= i < size and 0 <= j < size):
+                raise InputError(f"A verdict names the pair ({i}, {j}), but there are {size} rows.")
+            if i == j and verdict == NEGATIVE:
+                raise InputError(f"A verdict calls row {i} a negative of itself.")
+            for pair in [(i, j)] if two_views else [(i, j), (j, i)]:
+                settled[pair] = verdict if settled.get(pair, verdict) == verdict else UNKNOWN
+        ordered = sorted(pair for pair in settled if pair[0] != pair[1])
+        self.pairs = np.array(ordered, np.int64).reshape(-1, 2)
+        self.answers = np.array([settled[pair] for pair in ordered], np.int8)
+        self._size = np.int64(size)
+        self._keys = self.pairs[:, 0] * size + self.pairs[:, 1]
+
+    def apply(self, i: np.ndarray, j: np.ndarray, answer: np.ndarray) -> None:
+        if len(self._keys):
+            at = _find(self._keys, i * self._size + j)
+            answer[at >= 0] = self.answers[at[at >= 0]]
+
+
+def _find(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Where each of `wanted` stands in the sorted `keys`, or -1."""
+    if not len(keys):
+        return np.full(np.shape(wanted), -1)
+    at = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+    return np.where(keys[at] == wanted, at, -1)

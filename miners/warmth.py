@@ -1,0 +1,16 @@
+"""When compiled code is worth its start-up."""
+
+
+class Warmth:
+    """Counts a kernel's work in this process, so that a small job never waits for the compiler.
+
+    Loading a cached kernel takes about half a second, and compiling it takes several. `worth` is the work
+    that takes about as long as the loading on the plain path. Both paths give the same answer.
+    """
+
+    def __init__(self, worth: float) -> None:
+        self.worth, self.done = worth, 0.0
+
+    def pays(self, work: float) -> bool:
+        self.done += work
+        return self.done >= self.worth

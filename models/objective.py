@@ -1,0 +1,47 @@
+"""What every objective takes and returns."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hardneg.miners import InputError, Metric
+
+
+class Loss(NamedTuple):
+    """A loss, and statistics that are means over the batch's `anchors`: the rows that had a say in it."""
+
+    value: Tensor
+    anchors: Tensor
+    statistics: dict[str, Tensor]
+
+
+class Objective(nn.Module):
+    """Scores a whole batch, as `objective(queries, references, relations)`.
+
+    `queries` and `references` hold an embedding for each of the batch's B rows. With one view,
+    `references` is None. `relations` is the B×B block from `Relations.among`. `metric` is how the
+    embeddings that it trains should be compared.
+    """
+
+    metric: Metric = "cosine"
+
+    def forward(self, queries: Tensor, references: Tensor | None, relations: Any) -> Loss:
+        raise NotImplementedError(f"{type(self).__name__} must define forward().")
+
+
+def relation_block(relations: Any, queries: Tensor) -> Tensor:
+    """`relations` as a tensor on the batch's device."""
+    block = torch.as_tensor(relations, device=queries.device)
+    if block.shape != (len(queries), len(queries)):
+        raise InputError(f"A batch of {len(queries)} rows needs square relations, not {tuple(block.shape)}.")
+    return block
+
+
+def at_least_float32(embeddings: Tensor) -> Tensor:
+    return embeddings.to(torch.promote_types(embeddings.dtype, torch.float32))
+
+
+def mean_where(values: Tensor, keep: Tensor) -> Tensor:
+    """The mean of the kept values, or a zero that is attached to the graph. It never waits for a GPU."""
+    return values.where(keep, 0).sum() / keep.sum().clamp(min=1)

@@ -1,0 +1,69 @@
+"""Joins the user's Ray cluster, or starts a private one."""
+
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hardneg.experiments.storage import redacted
+from hardneg.miners import InputError
+from hardneg.orchestration import privacy
+
+QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """`scratch` is a folder that every worker can reach. Only a private cluster, on one machine, has one."""
+
+    scratch: Path | None = None
+
+    @property
+    def private(self) -> bool:
+        return self.scratch is not None
+
+
+@contextmanager
+def connect() -> Iterator[Cluster]:
+    """Call this before anything imports Ray. On leaving, all that was started through it stops."""
+    address = privacy.cluster_address()
+    if address:
+        _refuse_unreachable(address)
+    else:
+        privacy.isolate_ray()
+    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
+    import ray
+
+    with ExitStack() as stack:
+        home = None if address else stack.enter_context(privacy.scratch_home())
+        stack.callback(ray.shutdown)
+        if home:
+            with privacy.at_home(home) as real_home:
+                ray.init("local", include_dashboard=False, runtime_env={"env_vars": real_home}, **QUIET)
+        else:
+            try:
+                ray.init(address, **QUIET)
+            except (ConnectionError, RuntimeError, ValueError, ray.exceptions.AuthenticationError) as error:
+                raise InputError(f"Cannot join the Ray cluster at {address}: {error}") from error
+        yield Cluster(home)
+
+
+def _refuse_unreachable(address: str) -> None:
+    """Ray itself would retry for minutes."""
+    if "://" in address:
+        raise InputError(
+            f"RAY_ADDRESS is {redacted(address)}, but training must run on a node of the cluster. Use "
+            "'ray job submit -- hardneg train ...', or on a node set RAY_ADDRESS=auto."
+        )
+    host, colon, port = address.rpartition(":")
+    try:
+        if colon:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except (OSError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"No Ray cluster answers at RAY_ADDRESS={address}. Unset it to train on this machine."
+        ) from error

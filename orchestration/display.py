@@ -1,0 +1,63 @@
+"""What the commands print. Users' text is never read as markup."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from hardneg.experiments.report import label
+from hardneg.experiments.training.runtime import Record
+
+
+class Display:
+    """Lines on standard output and, on a terminal, a progress bar beneath them."""
+
+    def __init__(self) -> None:
+        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeElapsedColumn(),
+        )
+        self.bars = Progress(*columns, console=self.console, transient=True, refresh_per_second=4)
+        self.bars.disable = not self.console.is_interactive
+        self.bar = self.bars.add_task("", total=None)
+
+    @contextmanager
+    def live(self) -> Iterator["Display"]:
+        with self.bars:
+            yield self
+
+    def say(self, line: str) -> None:
+        self.console.print(line)
+
+    def status(self, task: str) -> None:
+        self.progress(task, 0, 1)
+
+    def progress(self, task: str, done: int, total: int) -> None:
+        self.bars.update(self.bar, description=task, completed=min(done, total - 1e-6), total=total)
+
+    def epoch(self, record: Record, epochs: int, primary: str) -> None:
+        metrics = record["metrics"]
+        seconds = sum(value for name, value in metrics.items() if name.startswith("seconds/"))
+        hardness = f"  hardness {metrics['train/hardness']:.3f}" if "train/hardness" in metrics else ""
+        self.say(
+            f"epoch {record['epoch']:>{len(str(epochs))}}/{epochs}  {record['stage']:<6}"
+            f"  loss {metrics['train/loss']:.3f}"
+            f"{hardness}  val {label(primary)} {metrics[f'val/{primary}']:.3f}  {seconds:.1f} s"
+        )
+
+    def metrics(self, result: dict[str, Any], slices: bool = False) -> None:
+        for split, counts in result["queries"].items():
+            left_out = f"; {counts['without_a_match']:,} more have no match" if counts["without_a_match"] else ""
+            self.say(f"{split:<4}  {_listed(result[split])}  ({counts['scored']:,} queries{left_out})")
+            for column, values in result["slices"][split].items() if slices else ():
+                for value, metrics in values.items():
+                    self.say(f"      {_listed(metrics)}  ({metrics['queries']:,} with {column}={value})")
+
+
+def _listed(metrics: dict[str, float]) -> str:
+    return "  ".join(f"{label(name)} {value:.3f}" for name, value in metrics.items() if name != "queries")

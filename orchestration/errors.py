@@ -1,0 +1,5 @@
+"""Failures that are not the user's input."""
+
+
+class WorkerError(RuntimeError):
+    """A worker crashed or was lost. The message holds its traceback, if it left one."""

@@ -1,0 +1,156 @@
+"""Runs the loop on Ray Train. The workers send their news to the driver, which alone prints and logs."""
+
+import logging
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from threading import Thread
+from typing import Any, cast
+from uuid import uuid4
+
+import ray
+import torch
+from ray.train import FailureConfig, RunConfig, ScalingConfig, get_context
+from ray.train.backend import Backend
+from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from ray.util.queue import Empty, Queue
+
+from hardneg.experiments.data.views import Progress
+from hardneg.experiments.job import Job
+from hardneg.experiments.training.loop import Trainer
+from hardneg.experiments.training.peers import Peers
+from hardneg.experiments.training.runtime import Record, Runtime
+from hardneg.experiments.training.table import Table
+from hardneg.miners import InputError
+from hardneg.orchestration.cluster import Cluster
+from hardneg.orchestration.errors import WorkerError
+from hardneg.orchestration.sizing import Workers, size
+from hardneg.orchestration.table_actor import RemoteTable
+
+RAYS_OWN = ".ray"  # Ray Train's bookkeeping, in the run's folder while it trains
+START_ATTEMPTS = 30  # of a minute each, on a cluster that is busy or growing
+
+
+def fit_workers(job: Job, asked: int | None, cluster: Cluster, say: Callable[[str], None]) -> Workers:
+    """Size the workers, and refuse them if the cluster can never hold them."""
+    hardware, nodes = job.recipe.hardware, [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    workers = size(asked, hardware, job.recipe.batch_size, nodes, cluster.private)
+    if shortfall := workers.shortfall(nodes):
+        if cluster.private or not hardware.autoscaling:
+            grows = "" if cluster.private else " If the cluster grows on demand, set hardware.autoscaling=true."
+            raise InputError(f"{shortfall} Lower --workers or the hardware settings.{grows}")
+        say(f"{shortfall} Waiting for it to grow.")
+    elif not cluster.private:
+        free = list(ray._private.state.available_resources_per_node().values())
+        workers = workers if hardware.cpus_per_worker else workers.fitted(free, most=workers.cpus)
+        if workers.shortfall(free):
+            say("The cluster is busy. Waiting for room.")
+    return workers
+
+
+def train_on_ray(
+    job: Job, workers: Workers, cluster: Cluster, progress: Progress, on_epoch: Callable[[Record], None]
+) -> dict[str, Any]:
+    """Raises the first error that any worker meets. Leaving `cluster.connect` then stops the others."""
+    hardware = job.recipe.hardware.model_copy(update={"cpus_per_worker": workers.cpus})
+    job = replace(job, recipe=job.recipe.model_copy(update={"hardware": hardware}))
+    name, (file_system, root) = uuid4().hex, job.run.storage.root
+    news = Queue(actor_options={"num_cpus": 0})
+    table = RemoteTable(job.recipe.build("planner"), job.relations(), job.recipe.seed)
+    backend = "nccl" if workers.gpus == 1 else "gloo"  # NCCL refuses two workers on one GPU
+    url = (cluster.scratch / name).as_uri() if cluster.scratch else None
+    trainer = TorchTrainer(
+        _work,
+        train_loop_config={"work": _Work(ray.put(job), table, news, url, backend)},
+        torch_config=_OnOneMachine(backend) if url else TorchConfig(backend),
+        scaling_config=ScalingConfig(
+            num_workers=workers.count,
+            use_gpu=workers.gpus > 0,
+            resources_per_worker={"CPU": workers.cpus} | ({"GPU": workers.gpus} if workers.gpus else {}),
+        ),
+        run_config=RunConfig(
+            name=name,
+            storage_path=f"{root}/{RAYS_OWN}",
+            storage_filesystem=file_system,
+            failure_config=FailureConfig(controller_failure_limit=START_ATTEMPTS),
+        ),
+    )
+    logging.getLogger("ray.train").setLevel(logging.CRITICAL)
+
+    failures: list[Exception] = []
+
+    def fit() -> None:
+        try:
+            trainer.fit()
+        except Exception as error:
+            failures.append(error)
+
+    (thread := Thread(target=fit, daemon=True)).start()
+    result = None
+    while thread.is_alive() or not news.empty():
+        with suppress(Empty):
+            match news.get(timeout=0.1):
+                case "progress", *update:
+                    progress(*update)
+                case "epoch", record:
+                    on_epoch(record)
+                case "result", result:
+                    pass
+                case "mistake", message:
+                    raise InputError(message)
+                case "crash", message:
+                    raise WorkerError(message)
+    if result is None:
+        raise WorkerError(f"Ray Train stopped: {failures[0]}")
+    job.run.storage.delete(RAYS_OWN)
+    return result
+
+
+@dataclass(frozen=True)
+class _Work:
+    job: Any  # a reference into the object store
+    table: RemoteTable
+    news: Queue
+    url: str | None
+    backend: str
+
+
+def _work(config: dict[str, _Work]) -> None:
+    work, context = config["work"], get_context()
+    peers = Peers(get_device(), context.get_world_rank(), context.get_world_size())
+    last_sent = 0.0
+
+    def progress(task: str, done: int, total: int) -> None:
+        nonlocal last_sent
+        if peers.leads and time.monotonic() > last_sent + 0.25:
+            last_sent = time.monotonic()
+            work.news.put_nowait(("progress", task, done, total))
+
+    try:
+        job: Job = ray.get(work.job)
+        torch.set_num_threads(job.recipe.hardware.cpus_per_worker or 1)
+        with peers.meeting_at(work.url, work.backend):
+            runtime = Runtime(peers, cast(Table, work.table), progress, lambda record: work.news.put(("epoch", record)))
+            result = Trainer(job, runtime).run()
+        if peers.leads:
+            work.news.put(("result", result))
+    except InputError as error:
+        work.news.put(("mistake", str(error)))
+        raise
+    except Exception:
+        work.news.put(("crash", f"Worker {peers.rank} failed:\n{traceback.format_exc()}"))
+        raise
+
+
+class _NoRendezvous(Backend):
+    share_cuda_visible_devices = True
+
+
+class _OnOneMachine(TorchConfig):
+    """Leaves the rendezvous to the workers, who use a file: torch's default listens on every interface."""
+
+    @property
+    def backend_cls(self) -> type:
+        return _NoRendezvous

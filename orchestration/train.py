@@ -1,0 +1,120 @@
+"""`hardneg train`, from the request to the last line that it prints."""
+
+import time
+from contextlib import ExitStack
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from hardneg.experiments import report, runs
+from hardneg.experiments.job import SEEN, Job
+from hardneg.experiments.overrides import Request
+from hardneg.experiments.recipe import Recipe
+from hardneg.experiments.runs import Run
+from hardneg.experiments.storage import Storage
+from hardneg.experiments.training import checkpoints
+from hardneg.experiments.training.loop import Trainer
+from hardneg.experiments.training.runtime import Record, Runtime
+from hardneg.miners import InputError
+from hardneg.orchestration import cluster, jobs
+from hardneg.orchestration.display import Display
+from hardneg.orchestration.tracking import Tracker
+from hardneg.orchestration.tracking_store import TrackingStore
+
+
+def train(request: Request, out: str | None, workers: int | None, display: Display) -> dict[str, Any]:
+    """Start, resume or report a run. With `workers` 0 there is no Ray, and with None the cluster decides."""
+    recipe, store = request.recipe(), TrackingStore.from_environment()
+    run = Run(Storage(out or _fresh_folder(recipe.name)))
+    if jobs.is_temporary(run.storage.local):
+        raise InputError(
+            f"{out or 'The run'} would land in the job's temporary folder, and be lost. Give --out a path that "
+            "every node shares, such as /mnt/shared/run, or a URI, such as s3://bucket/run."
+        )
+    store.refuse_if_temporary()
+    run.refuse_to_overwrite()
+    resuming = run.resumable
+    if resuming:
+        recipe = _resumed(request, recipe, run, display)
+
+    display.status("reading the data")
+    job = Job.prepare(recipe, run, display.progress)
+    if run.finished:
+        display.say(f"{run} is already finished: there is nothing to train.")
+        result = run.result()
+    else:
+        display.status("trying the model")
+        job.check()
+        result = _execute(job, resuming, workers, store, display)
+    display.say(f"The weights of epoch {result['best_epoch']} did best on validation data:")
+    display.metrics(result)
+    display.say(f"Report: {run}/{runs.REPORT}")
+    display.say(f"MLflow: {store.how_to_open()}")
+    return result
+
+
+def _execute(job: Job, resuming: bool, asked: int | None, store: TrackingStore, display: Display) -> dict[str, Any]:
+    run, primary = job.run, job.recipe.build("evaluator").primary
+
+    def on_epoch(record: Record) -> None:
+        display.epoch(record, job.recipe.epochs, primary)
+        tracker.log_epoch(record)
+
+    with ExitStack() as held, ExitStack() as ray_session:
+        if resuming:
+            held.enter_context(run.storage.locked())
+        if asked == 0:
+            runtime = Runtime.in_process(job, display.progress, on_epoch)
+            where, loop = f"in this process, on {runtime.peers.device}", lambda: Trainer(job, runtime).run()
+        else:
+            display.status("starting Ray")
+            joined = ray_session.enter_context(cluster.connect())
+            from hardneg.orchestration import ray_train  # imports Ray, which `connect` must come before
+
+            workers = ray_train.fit_workers(job, asked, joined, display.say)
+            where = f"on {'a private' if joined.private else 'your'} Ray cluster: {workers}"
+            loop = partial(ray_train.train_on_ray, job, workers, joined, display.progress, on_epoch)
+
+        display.status("opening MLflow")
+        tracker = Tracker(store)
+        if not resuming:
+            held.enter_context(run.storage.locked())
+            run.start(job.recipe, job.data, job.digest)
+        held.enter_context(tracker.tracking(job))
+        _introduce(job, where, display)
+        if state := checkpoints.state_of(run):
+            display.say(f"Resuming after epoch {state.epoch}.")
+            for record in state.history:
+                tracker.log_epoch(record)
+        display.status("starting the workers")
+        result = {"format": runs.FORMAT} | loop()
+
+        display.status("writing the report")
+        run.storage.write(runs.REPORT, report.render(job, result).encode())
+        tracker.log_result(job, result)
+        run.storage.write(runs.RESULT, runs.to_json(result))  # last, since it marks the run as finished
+    return result
+
+
+def _resumed(request: Request, fresh: Recipe, run: Run, display: Display) -> Recipe:
+    recipe = request.resume(run.recipe(), str(run))
+    defaults = fresh.flat()
+    if kept := [f"{key}={value}" for key, value in recipe.flat().items() if defaults.get(key) != value]:
+        display.say(f"Using the folder's own recipe, with {', '.join(kept)}.")
+    return recipe
+
+
+def _introduce(job: Job, where: str, display: Display) -> None:
+    rows = ", ".join(f"{count:,} {name}" for name, count in job.counts().items())
+    display.say(f"{job.recipe.name}: {rows} rows, into {job.run}")
+    if SEEN in job.slices:
+        seen = (job.data.manifest.column(SEEN) == "yes").sum()
+        display.say(f"{seen:,} held-out queries repeat a training query. The slice {SEEN} scores them apart.")
+    display.say(f"Training {where}")
+
+
+def _fresh_folder(name: str) -> Path:
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    folders = (Path("runs", stem if number == 1 else f"{stem}-{number}") for number in count(1))
+    return next(folder for folder in folders if not folder.exists())

@@ -1,0 +1,82 @@
+import pytest
+
+from hardneg.experiments.overrides import RECIPES, Request, apply, parse_yaml, to_yaml
+from hardneg.experiments.recipe import Optimizer, Recipe
+from hardneg.experiments.training.optimizer import rate_at
+from hardneg.miners import InputError
+from tests.samples import succeeds
+
+
+def recipe(name, *overrides):
+    return Request.parse(str(name), overrides).recipe()
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_built_in_recipes_resolve_and_have_a_baseline(name):
+    resolved = recipe(name, "epochs=1")
+    assert Recipe.resolve(parse_yaml(to_yaml(resolved), "saved")) == resolved
+    assert Recipe.resolve(apply(resolved.model_dump(), resolved.baseline)) != resolved
+    assert name in succeeds("train", "--help")
+
+
+def test_the_warm_ups():
+    assert recipe("sample4geo").planner["warmup"] == recipe("earth", "planner.warmup=gps").planner["warmup"] == "gps"
+
+
+def test_another_part_drops_the_old_settings_and_the_same_part_keeps_them():
+    assert recipe("earth", "planner.k=4", "planner.use=gps").planner == {"use": "gps", "k": 4, "pool": None}
+    assert recipe("earth", "planner=random").planner == {"use": "random"}
+    assert recipe("earth", "planner.use=dss") == recipe("earth")
+
+
+def test_a_file_extends_a_recipe_and_finds_its_manifest_beside_itself(tmp_path):
+    (tmp_path / "mine.yaml").write_text("\ufeffextends: earth\r\ndata.manifest: a.csv\r\noptimizer: {lr: 1e-4}\r\n")
+    mine = recipe(tmp_path / "mine.yaml", "inputs.size=[8, 12]")
+    assert (mine.data.manifest, mine.optimizer.lr, mine.inputs["size"]) == (str(tmp_path / "a.csv"), 1e-4, [8, 12])
+    assert mine.planner == recipe("earth").planner
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("epoch=3", "Unknown key epoch. Did you mean 'epochs'"),
+        ("data.manifets=a", "Unknown key data.manifets. Did you mean 'data.manifest'"),
+        ("planner.K=3", "Unknown key planner.K.*planner.pool"),
+        ("planner.use=ds", "Unknown planner.use 'ds'. Did you mean 'dss'"),
+        ("planner={k: 9, pool: 8}", r"planner \(dss\): k \(9\) cannot exceed pool \(8\)"),
+        ("planner.warmup=gsp", "planner.warmup: Input should be 'random' or 'gps', not 'gsp'"),
+        ("epochs=0", "epochs: Input should be greater than or equal to 1, not 0"),
+        ("optimizer.lr=fast", "optimizer.lr: Input should be a valid number"),
+        ("inputs.size=big", "inputs.size: Input should be a valid integer"),
+        ("encoder.use=timm", "encoder.name is required"),
+        ("encoder={use: text, name: x}", "Set inputs.use=text"),
+        ("encoder.use=nowhere:Net", "cannot import nowhere:Net"),
+        ("encoder.use=os:system", "must be a subclass of torch.nn.Module"),
+        ("planner=3", "planner"),
+        ("epochs", "written key=value"),
+    ],
+)
+def test_bad_settings_name_the_key(override, message):
+    with pytest.raises(InputError, match=message):
+        recipe("earth", override)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("epochs: 1\nepochs: 2", "line 2.*given twice"),
+        ("epochs: [1", "not valid YAML"),
+        ("a: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("- 1", "must hold a recipe"),
+        ("extends: bad.yaml", "extends itself"),
+    ],
+)
+def test_bad_files(text, message, tmp_path):
+    (tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        recipe(tmp_path / "bad.yaml")
+
+
+def test_the_rate_warms_up_and_then_falls_along_a_cosine():
+    rates = [rate_at(Optimizer(lr=1, warmup=0.2), step / 10, (step + 1) / 10) for step in range(10)]
+    assert rates[:3] == [0.5, 1, 1] and rates[6] == pytest.approx(0.5) and 0 < rates[-1] < 0.05
