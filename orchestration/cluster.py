@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,16 +12,17 @@ from typing import Any
 
 from hardneg.experiments.storage import redacted
 from hardneg.miners import InputError
-from hardneg.orchestration import privacy
+from hardneg.orchestration import jobs, privacy
 
 QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """`scratch` is a folder that every worker can reach. Only a private cluster, on one machine, has one."""
+    """`folder` is where the command began. `scratch` is on a private cluster's one machine, else None."""
 
-    scratch: Path | None = None
+    folder: Path
+    scratch: Path | None
 
     @property
     def private(self) -> bool:
@@ -30,16 +32,20 @@ class Cluster:
 @contextmanager
 def connect() -> Iterator[Cluster]:
     """Call this before anything imports Ray. On leaving, all that was started through it stops."""
-    address = privacy.cluster_address()
+    address, folder = privacy.cluster_address(), Path.cwd()
     if address:
         _refuse_unreachable(address)
     else:
         privacy.isolate_ray()
+    os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"  # so that relative paths in a user's encoder work on the workers
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
+    on_terminate = signal.getsignal(signal.SIGTERM)
     import ray
 
     with ExitStack() as stack:
         home = None if address else stack.enter_context(privacy.scratch_home())
+        if jobs.is_temporary(folder):
+            os.chdir(folder.anchor)  # a second node on this machine would unpack the job's folder again, under our feet
         stack.callback(ray.shutdown)
         if home:
             with privacy.at_home(home) as real_home:
@@ -49,7 +55,8 @@ def connect() -> Iterator[Cluster]:
                 ray.init(address, **QUIET)
             except (ConnectionError, RuntimeError, ValueError, ray.exceptions.AuthenticationError) as error:
                 raise InputError(f"Cannot join the Ray cluster at {address}: {error}") from error
-        yield Cluster(home)
+        signal.signal(signal.SIGTERM, on_terminate)  # Ray has put in its own, which skips our clean-up
+        yield Cluster(folder, home)
 
 
 def _refuse_unreachable(address: str) -> None:

@@ -1,18 +1,21 @@
 """Runs the loop on Ray Train. The workers send their news to the driver, which alone prints and logs."""
 
 import logging
+import os
+import signal
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from threading import Thread
 from typing import Any, cast
 from uuid import uuid4
 
 import ray
 import torch
-from ray.train import FailureConfig, RunConfig, ScalingConfig, get_context
+from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, get_context
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.util.queue import Empty, Queue
@@ -53,7 +56,7 @@ def fit_workers(job: Job, asked: int | None, cluster: Cluster, say: Callable[[st
 def train_on_ray(
     job: Job, workers: Workers, cluster: Cluster, progress: Progress, on_epoch: Callable[[Record], None]
 ) -> dict[str, Any]:
-    """Raises the first error that any worker meets. Leaving `cluster.connect` then stops the others."""
+    """Returns the run's result, or raises the first error that any worker meets."""
     hardware = job.recipe.hardware.model_copy(update={"cpus_per_worker": workers.cpus})
     job = replace(job, recipe=job.recipe.model_copy(update={"hardware": hardware}))
     name, (file_system, root) = uuid4().hex, job.run.storage.root
@@ -63,7 +66,7 @@ def train_on_ray(
     url = (cluster.scratch / name).as_uri() if cluster.scratch else None
     trainer = TorchTrainer(
         _work,
-        train_loop_config={"work": _Work(ray.put(job), table, news, url, backend)},
+        train_loop_config={"work": _Work(ray.put(job), table, news, url, backend, cluster.folder)},
         torch_config=_OnOneMachine(backend) if url else TorchConfig(backend),
         scaling_config=ScalingConfig(
             num_workers=workers.count,
@@ -79,33 +82,60 @@ def train_on_ray(
     )
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
 
-    failures: list[Exception] = []
-
-    def fit() -> None:
-        try:
-            trainer.fit()
-        except Exception as error:
-            failures.append(error)
-
-    (thread := Thread(target=fit, daemon=True)).start()
-    result = None
-    while thread.is_alive() or not news.empty():
-        with suppress(Empty):
-            match news.get(timeout=0.1):
-                case "progress", *update:
-                    progress(*update)
-                case "epoch", record:
-                    on_epoch(record)
-                case "result", result:
-                    pass
-                case "mistake", message:
-                    raise InputError(message)
-                case "crash", message:
-                    raise WorkerError(message)
-    if result is None:
-        raise WorkerError(f"Ray Train stopped: {failures[0]}")
+    listener, on_interrupt = _Listener(news, progress, on_epoch), signal.getsignal(signal.SIGINT)
+    listener.start()
+    try:
+        trainer.fit()
+    except TrainingFailedError as error:
+        raise listener.finish() or WorkerError(f"Ray Train stopped: {error}") from None
+    except (KeyboardInterrupt, SystemExit):  # Ray Train answers Ctrl-C by exiting with status 0
+        raise listener.finish() or KeyboardInterrupt from None
+    finally:
+        signal.signal(signal.SIGINT, on_interrupt)
+        listener.finish()
+    if listener.error or listener.result is None:
+        raise listener.error or KeyboardInterrupt
     job.run.storage.delete(RAYS_OWN)
-    return result
+    return listener.result
+
+
+class _Listener(Thread):
+    """Takes the workers' news while the main thread waits for Ray Train."""
+
+    def __init__(self, news: Queue, progress: Progress, on_epoch: Callable[[Record], None]) -> None:
+        super().__init__(daemon=True)
+        self.news, self.progress, self.on_epoch, self.ending = news, progress, on_epoch, False
+        self.result: dict[str, Any] | None = None
+        self.error: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            while not (self.ending and self.news.empty()):
+                with suppress(Empty):
+                    self._take(self.news.get(timeout=0.2))
+        except Exception as error:
+            self.error = self.error or error
+            if not self.ending:
+                os.kill(os.getpid(), signal.SIGINT)
+
+    def finish(self) -> Exception | None:
+        """Take what news is left, and return the first error in it."""
+        self.ending = True
+        self.join()
+        return self.error
+
+    def _take(self, news: tuple[Any, ...]) -> None:
+        match news:
+            case "progress", *update:
+                self.progress(*update)
+            case "epoch", record:
+                self.on_epoch(record)
+            case "result", result:
+                self.result = result
+            case "mistake", message:
+                self.error = self.error or InputError(message)
+            case "crash", message:
+                self.error = self.error or WorkerError(message)
 
 
 @dataclass(frozen=True)
@@ -115,6 +145,7 @@ class _Work:
     news: Queue
     url: str | None
     backend: str
+    folder: Path
 
 
 def _work(config: dict[str, _Work]) -> None:
@@ -128,6 +159,8 @@ def _work(config: dict[str, _Work]) -> None:
             last_sent = time.monotonic()
             work.news.put_nowait(("progress", task, done, total))
 
+    with suppress(OSError):  # another node may not have it
+        os.chdir(work.folder)
     try:
         job: Job = ray.get(work.job)
         torch.set_num_threads(job.recipe.hardware.cpus_per_worker or 1)

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -31,7 +31,7 @@ class Tracker:
         os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
         import mlflow
 
-        self.store, self.entities = store, mlflow.entities
+        self.store, self.entities, self.errors = store, mlflow.entities, mlflow.exceptions
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "hardneg"
         try:
             with store.opening():
@@ -44,6 +44,7 @@ class Tracker:
         if self.experiment.lifecycle_stage != "active":
             raise InputError(f"The MLflow experiment {name!r} is deleted. Restore it, or set MLFLOW_EXPERIMENT_NAME.")
         self.run_id, self.logged = "", 0
+        self.missed: list[Record] = []
 
     @contextmanager
     def tracking(self, job: Job) -> Iterator[None]:
@@ -69,16 +70,30 @@ class Tracker:
         except KeyboardInterrupt:
             status = "KILLED"
             raise
+        except self.errors.MlflowException as error:
+            raise InputError(
+                f"Training is complete, but MLflow at {self.store} failed: {self.store.cause(error)} "
+                "Once it is back, the same command with the same --out finishes the run."
+            ) from None
         finally:
-            self.client.set_terminated(self.run_id, status)
+            with suppress(self.errors.MlflowException):
+                self.client.set_terminated(self.run_id, status)
 
     def log_epoch(self, record: Record) -> None:
+        """A store that is down does not stop training: it gets the missed epochs with a later one."""
         if record["epoch"] > self.logged:
-            self._log(record["metrics"] | {"epoch": record["epoch"]}, record["epoch"])
-            self.logged = record["epoch"]
+            self.missed.append(record)
+        with suppress(self.errors.MlflowException):
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        while self.missed:
+            self._log(self.missed[0]["metrics"] | {"epoch": self.missed[0]["epoch"]}, self.missed[0]["epoch"])
+            self.logged = self.missed.pop(0)["epoch"]
 
     def log_result(self, job: Job, result: dict[str, Any]) -> None:
         """MLflow shows a curve's last point, so the chosen weights' validation metrics go under `best/`."""
+        self._catch_up()
         if "best/epoch" not in self.client.get_run(self.run_id).data.metrics:
             metrics = {f"test/{name}": value for name, value in result["test"].items()}
             metrics |= {f"best/val/{name}": value for name, value in result["val"].items()}

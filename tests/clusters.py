@@ -17,7 +17,7 @@ cluster = Cluster()
 try:
     for at, cpus in enumerate(nodes):
         head = {"include_dashboard": bool(port), "dashboard_port": port or None} if at == 0 else {}
-        cluster.add_node(num_cpus=cpus, object_store_memory=300_000_000, **head)
+        cluster.add_node(num_cpus=cpus, object_store_memory=300_000_000, dashboard_agent_listen_port=0, **head)
     print("ADDRESS", cluster.address, flush=True)
     sys.stdin.read()
 finally:

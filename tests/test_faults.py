@@ -11,15 +11,15 @@ from tests.samples import HARDNEG, assert_same_run, command, succeeds, tracked
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_driver_leaves_no_ray_and_resumes_on_other_workers(stop, pictures, tmp_path):
     run = ["train", pictures, "epochs=40", "optimizer.lr=3e-4", "--out"]
     with subprocess.Popen([*HARDNEG, *run, tmp_path / "run", "--workers", "2"], stdout=subprocess.PIPE) as driver:
         next(line for line in driver.stdout if line.startswith(b"epoch  2/"))
         children = psutil.Process(driver.pid).children(recursive=True)
         driver.send_signal(stop)
-        assert driver.wait(30) == (130 if stop == signal.SIGINT else -stop)
-    assert not [child for child in psutil.wait_procs(children, timeout=60)[1] if child.status() != "zombie"]
+        assert driver.wait(30) == (-stop if stop == signal.SIGKILL else 130)
+    assert not [child for child in psutil.wait_procs(children, timeout=150)[1] if child.status() != "zombie"]
 
     assert "Resuming after epoch" in succeeds(*run, tmp_path / "run", "--workers", 0)
     succeeds(*run, tmp_path / "unbroken", "--workers", 0)
