@@ -1,16 +1,19 @@
 """A training job: a recipe and its data, checked as far as they can be before training."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from hardneg.experiments.data import splits
 from hardneg.experiments.data.dataset import Dataset
+from hardneg.experiments.data.verdicts import by_row, read_verdicts
 from hardneg.experiments.data.views import Progress, quiet
 from hardneg.experiments.recipe import Recipe
 from hardneg.experiments.runs import Run
 from hardneg.experiments.training.model import Model
-from hardneg.miners import Epoch, InputError, Relations
+from hardneg.miners import Epoch, InputError, Metric, Planner, Relation
 
 SEEN = "seen_in_training"  # a slice: whether a held-out query repeats a training query
 
@@ -22,6 +25,7 @@ class Job:
     data: Dataset
     digest: str
     slices: list[str]
+    verdicts: pd.DataFrame | None
 
     @classmethod
     def prepare(cls, recipe: Recipe, run: Run, progress: Progress = quiet) -> "Job":
@@ -32,15 +36,17 @@ class Job:
         if not run.resumable:
             alike = data.views[-1 if inputs.files else 0].content
             split = splits.with_splits(data.manifest, recipe.data, alike).column("split")
+            path = recipe.data.verdicts
+            verdicts = read_verdicts(Path(path), data.manifest, data.references is not None) if path else None
         elif digest == run.record["data_hash"]:
-            split = run.splits()["split"].to_numpy(object)
+            split, verdicts = run.splits()["split"].to_numpy(object), run.verdicts()
         else:
             raise InputError(
                 f"{run} was trained on other data: {data.manifest.source} or its files have changed "
                 f"(hash {digest}, was {run.record['data_hash']}). Choose another --out."
             )
         data, seen = mark_seen(data.with_columns(split=split), data.queries.content[split == "train"])
-        return cls(recipe, run, data, digest, slices + seen)
+        return cls(recipe, run, data, digest, slices + seen, verdicts)
 
     def check(self) -> None:
         """Try the evaluator, the planner and the model on this data."""
@@ -48,7 +54,7 @@ class Job:
         for view in train.views:
             train.manifest.refuse(~view.present, f"a training row needs a {view.side}.")
         for split in ("val", "test"):
-            self.recipe.build("evaluator").check(self.data.split(split), split)
+            self.recipe.build("evaluator").check(self.data, split)
         if self.data.references is None and not self.recipe.shared_encoder:
             raise InputError("The manifest has no reference column, so set shared_encoder=true.")
         if self.data.references is None and self.recipe.batch_size < 4:
@@ -56,16 +62,22 @@ class Job:
         settings = self.recipe.data
         if self.data.manifest.places is None and (settings.positive_within or settings.negative_beyond):
             raise InputError(f"The recipe sets a radius, but {self.data.manifest.source} has no positions.")
-        epoch = Epoch(1, self.recipe.batch_size, self.relations(), self.recipe.seed)
-        self.recipe.build("planner").check(epoch)
+        self.recipe.build("planner").check(self.first_epoch())
         Model(self.recipe).try_on(train)
 
-    def relations(self) -> Relations:
-        """Among the training rows, which are all that a planner or an objective ever sees."""
-        settings = self.recipe.data
-        return self.data.split("train").relations(
-            positive_within=settings.positive_within, negative_beyond=settings.negative_beyond
+    def first_epoch(self) -> Epoch:
+        """Its relations are among the training rows, which are all that a planner or an objective ever sees."""
+        settings, train = self.recipe.data, self.data.split("train")
+        relations = train.relations(
+            positive_within=settings.positive_within,
+            negative_beyond=settings.negative_beyond,
+            verdicts=None if self.verdicts is None else by_row(self.verdicts, train.manifest),
+            otherwise=Relation[settings.otherwise.upper()],
         )
+        return Epoch(1, self.recipe.batch_size, relations, self.recipe.seed, self.recipe.epochs)
+
+    def table_arguments(self) -> tuple[Planner, Epoch, Metric]:
+        return self.recipe.build("planner"), self.first_epoch(), self.recipe.build("objective").metric
 
     def counts(self) -> dict[str, int]:
         found = self.data.manifest.table["split"].value_counts()

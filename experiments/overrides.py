@@ -15,7 +15,8 @@ from hardneg.experiments.recipe import Recipe, flatten
 from hardneg.miners.errors import InputError, choices
 
 RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
-FREE_ON_RESUME = ("hardware.", "data.manifest")
+PATHS = ("data.manifest", "data.verdicts")
+FREE_ON_RESUME = ("hardware.", *PATHS)
 
 Layer = dict[str, Any]  # settings by dotted key
 
@@ -34,12 +35,7 @@ class Request:
             key, equals, value = override.partition("=")
             if not equals or not key.strip():
                 raise InputError(f"An override is written key=value, as in epochs=3, not {override!r}.")
-            try:
-                layer[key.strip()] = parse_yaml(value, override)
-            except InputError:
-                if value.lstrip().startswith(("[", "{")):
-                    raise
-                layer[key.strip()] = value
+            layer[key.strip()] = _value(value, override)
         base, layers = _layers_of(recipe, Path(), seen=())
         return cls(base, [*layers, _anchored(flatten(layer), Path())])
 
@@ -102,6 +98,7 @@ class _Dumper(yaml.SafeDumper):
 
 for _side in (_Loader, _Dumper):
     _side.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), None)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)  # no setting is a date
 
 
 def parse_yaml(text: str | bytes, source: str) -> Any:
@@ -116,6 +113,13 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
 
 def to_yaml(recipe: Recipe) -> str:
     return yaml.dump(recipe.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _value(text: str, override: str) -> Any:
+    """A list, a mapping, a quoted text, a number, true, false or null. Anything else is text as it was typed."""
+    if text.lstrip().startswith(("[", "{", "'", '"')) or re.fullmatch(r"\s*[\w.+~-]*\s*", text):
+        return parse_yaml(text, override)
+    return text
 
 
 def _read(path: Path) -> Layer:
@@ -148,12 +152,13 @@ def _built_in_layers(name: str | None) -> list[Layer]:
 
 
 def anchored(manifest: str, folder: Path = Path()) -> str:
-    """A manifest's path made absolute, since workers start elsewhere."""
+    """A path made absolute, since workers start elsewhere."""
     if manifest.startswith(built_in.PREFIX) or "://" in manifest:
         return manifest
     return str((folder / Path(manifest).expanduser()).absolute())
 
 
 def _anchored(layer: Layer, folder: Path) -> Layer:
-    manifest = layer.get("data.manifest")
-    return layer | {"data.manifest": anchored(manifest, folder)} if isinstance(manifest, str) else layer
+    return layer | {
+        key: anchored(layer[key], folder) for key in PATHS if isinstance(layer.get(key), str) and layer[key] != "none"
+    }

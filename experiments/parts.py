@@ -16,15 +16,35 @@ BUILT_IN = {
     "inputs": {
         "images": "hardneg.experiments.data.images:Images",
         "text": "hardneg.experiments.data.inputs:Texts",
+        "clouds": "hardneg.experiments.data.clouds:Clouds",
+        "audio-visual": "hardneg.experiments.data.audio_visual:AudioVisual",
     },
     "encoder": {
         "small": "hardneg.models.images:SmallImageEncoder",
         "timm": "hardneg.models.images:TimmEncoder",
         "text": "hardneg.models.text:TextEncoder",
+        "minkloc3d": "hardneg.models.clouds:MinkLoc3D",
+        "lvs": "hardneg.models.audio_visual:AudioVisualEncoder",
     },
-    "objective": {"infonce": "hardneg.models:InfoNCE"},
-    "planner": {"random": "hardneg.miners:Random", "gps": "hardneg.miners:GPS", "dss": "hardneg.miners:DSS"},
-    "evaluator": {"retrieval": "hardneg.experiments.evaluation.retrieval:Retrieval"},
+    "objective": {
+        "infonce": "hardneg.models:InfoNCE",
+        "triplet": "hardneg.models:Triplet",
+        "pair": "hardneg.models:PairLoss",
+        "soft-thresholds": "hardneg.models:SoftThresholds",
+    },
+    "planner": {
+        "random": "hardneg.miners:Random",
+        "gps": "hardneg.miners:GPS",
+        "dss": "hardneg.miners:DSS",
+        "semi-hard": "hardneg.miners:SemiHard",
+        "assignment": "hardneg.miners:Assignment",
+    },
+    "evaluator": {
+        "retrieval": "hardneg.experiments.evaluation.retrieval:Retrieval",
+        "places": "hardneg.experiments.evaluation.places:Places",
+        "localization": "hardneg.experiments.evaluation.localization:Localization",
+        "candidates": "hardneg.experiments.evaluation.candidates:Candidates",
+    },
 }
 BASES = {
     "inputs": "hardneg.experiments.data.inputs:Inputs",
@@ -56,16 +76,11 @@ def find(kind: str, use: Any) -> type:
 def resolve(kind: str, part: Part) -> Part:
     """Check a part against its class's signature, and write out its defaults."""
     settings = _settings(kind, part)
-    plain = (
-        str,
-        int,
-        float,
-        list,
-        tuple,
-        dict,
-        type(None),
-    )  # other defaults, such as classes, stay unwritten
-    names = {name for name, value in settings if isinstance(value, plain) or name in settings.model_fields_set}
+    fields, names = type(settings).model_fields, set(settings.model_fields_set)
+    for name, value in settings:  # a default that YAML would not give back as it is, such as a class, stays unwritten
+        typed = name in fields and fields[name].annotation is not Any
+        if isinstance(value, str | int | float | None) or (typed and isinstance(value, list | tuple | dict)):
+            names.add(name)
     return {"use": part["use"]} | settings.model_dump(mode="json", by_alias=True, include=names)
 
 
@@ -93,6 +108,20 @@ def explain(error: ValidationError, known: list[str], section: str = "") -> Inpu
     return InputError(f"{'.'.join(steps)}: {problem['msg']}, not {problem['input']!r}.")
 
 
+def with_nones(settings: dict[str, Any], optional: list[str]) -> dict[str, Any]:
+    """The word `none` means no value for the optional keys. For others, such as `augmentation`, it is a choice."""
+    return {key: None if key in optional and str(value).lower() == "none" else value for key, value in settings.items()}
+
+
+def _parameters(found: Any, kind: str) -> list[inspect.Parameter]:
+    if found.__init__ is _imported(BASES[kind]).__init__:
+        return []
+    try:
+        return list(inspect.signature(found.__init__, eval_str=True).parameters.values())[1:]
+    except NameError:  # an annotation that only a type checker can resolve
+        return list(inspect.signature(found.__init__).parameters.values())[1:]
+
+
 def _imported(path: str) -> Any:
     module, _, name = path.partition(":")
     return getattr(import_module(module), name)
@@ -100,12 +129,11 @@ def _imported(path: str) -> Any:
 
 def _settings(kind: str, part: Part) -> BaseModel:
     found = find(kind, part.get("use"))
-    inherited = found.__init__ is _imported(BASES[kind]).__init__  # type: ignore[misc]
-    parameters = [] if inherited else list(inspect.signature(found.__init__, eval_str=True).parameters.values())[1:]  # type: ignore[misc]
+    parameters = _parameters(found, kind)
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     fields: dict[str, Any] = {
         f"setting_{p.name}": (  # under a name that cannot clash with pydantic's own
-            Any if p.annotation is p.empty else p.annotation,
+            Any if p.annotation is p.empty or isinstance(p.annotation, str) else p.annotation,
             Field(... if p.default is p.empty else p.default, alias=p.name),
         )
         for p in named
@@ -114,6 +142,7 @@ def _settings(kind: str, part: Part) -> BaseModel:
     config = ConfigDict(extra="allow" if open_ended else "forbid", arbitrary_types_allowed=True, allow_inf_nan=False)
     try:
         given = {key: value for key, value in part.items() if key != "use"}
+        given = with_nones(given, [p.name for p in named if p.default is None])
         return create_model("Settings", __config__=config, **fields).model_validate(given)
     except ValidationError as error:
         raise explain(error, [f"{kind}.{p.name}" for p in named], kind) from error

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from hardneg.experiments import parts
 from hardneg.experiments.parts import Part
@@ -11,6 +11,12 @@ from hardneg.miners import InputError
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_none(cls, given: Any) -> Any:
+        optional = [name for name, field in cls.model_fields.items() if field.default is None]
+        return parts.with_nones(given, optional) if isinstance(given, dict) else given
 
 
 class Data(Section):
@@ -23,6 +29,8 @@ class Data(Section):
     positive_within: float = Field(default=0, ge=0)
     negative_beyond: float | None = Field(default=None, ge=0)
     slices: list[str] | None = None
+    verdicts: str | None = None
+    otherwise: Literal["negative", "unknown"] = "negative"
 
 
 class Optimizer(Section):
@@ -30,8 +38,21 @@ class Optimizer(Section):
     lr: float = Field(default=1e-3, gt=0)
     weight_decay: float = Field(default=0.01, ge=0)
     warmup: float = Field(default=0.025, ge=0, lt=1)
-    decay: Literal["cosine", "none"] = "cosine"
+    decay: Literal["cosine", "step", "none"] = "cosine"
+    step_at: float = Field(default=0.75, gt=0, lt=1)
     clip_value: float | None = Field(default=None, gt=0)
+
+
+class Growth(Section):
+    """MinkLoc3D's rule: once too few triplets are active, a larger batch holds harder ones."""
+
+    below: float = Field(default=0.7, gt=0, le=1)
+    factor: float = Field(default=1.4, gt=1)
+    limit: int = Field(default=256, ge=2)
+
+    def next(self, batch_size: int, active: float) -> int:
+        grown = min(int(batch_size * self.factor), self.limit)
+        return max(batch_size, grown) if active < self.below else batch_size
 
 
 class Hardware(Section):
@@ -56,6 +77,7 @@ class Recipe(Section):
     objective: Part = {"use": "infonce"}
     planner: Part = {"use": "dss"}
     evaluator: Part = {"use": "retrieval"}
+    growth: Growth | None = None
     optimizer: Optimizer = Optimizer()
     hardware: Hardware = Hardware()
     baseline: dict[str, Any] = {"planner.use": "random"}
@@ -66,21 +88,40 @@ class Recipe(Section):
         try:
             recipe = cls.model_validate(settings)
         except ValidationError as error:
-            sections = {name: field.default for name, field in cls.model_fields.items()}
+            sections = {name: field.default for name, field in cls.model_fields.items()} | {"growth": Growth()}
             inner = [f"{name}.{key}" for name, s in sections.items() if isinstance(s, Section) for key, _ in s]
             raise parts.explain(error, [*sections, *inner]) from error
         resolved = {kind: parts.resolve(kind, getattr(recipe, kind)) for kind in parts.BUILT_IN}
         recipe = recipe.model_copy(update=resolved)
-        for kind in ("objective", "planner", "evaluator"):
-            recipe.build(kind)
-        takes = getattr(parts.find("encoder", recipe.encoder["use"]), "modality", None)
-        gives = recipe.build("inputs").modality
+        recipe._refuse_misfits()
+        return recipe
+
+    def _refuse_misfits(self) -> None:
+        objective, planner, evaluator = (self.build(kind) for kind in ("objective", "planner", "evaluator"))
+        takes, gives = (
+            getattr(parts.find("encoder", self.encoder["use"]), "modality", None),
+            self.build("inputs").modality,
+        )
         if takes and gives and takes != gives:
             raise InputError(
-                f"The encoder {recipe.encoder['use']} takes {takes}, but the inputs are {gives}. "
+                f"The encoder {self.encoder['use']} takes {takes}, but the inputs are {gives}. "
                 f"Set inputs.use={takes}, or choose another encoder."
             )
-        return recipe
+        if self.growth and not objective.counts_active:
+            raise InputError(
+                f"growth follows active triplets, which {self.objective['use']} has none of. Set growth=null."
+            )
+        if objective.takes_maps != evaluator.takes_maps:
+            raise InputError(
+                f"Of the objective {self.objective['use']} and the evaluator {self.evaluator['use']}, one takes a map "
+                "for each query and the other a vector. soft-thresholds goes with localization."
+            )
+        if objective.takes_maps and any(map(planner.refreshes, range(1, self.epochs + 1))):
+            raise InputError(f"The planner {self.planner['use']} searches vectors, not maps. Set planner.use=random.")
+        if self.data.otherwise == "unknown" and not self.data.verdicts:
+            raise InputError(
+                "With data.otherwise=unknown only reviewed pairs are negatives, so give data.verdicts=FILE."
+            )
 
     def build(self, kind: str) -> Any:
         return parts.build(kind, getattr(self, kind))

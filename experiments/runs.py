@@ -7,6 +7,7 @@ from typing import Any
 from uuid import uuid4
 
 import pandas as pd
+from pyarrow import ArrowException
 
 from hardneg import __version__
 from hardneg.experiments.data.dataset import Dataset
@@ -15,8 +16,9 @@ from hardneg.experiments.recipe import Recipe
 from hardneg.experiments.storage import Storage
 from hardneg.miners import InputError
 
-FORMAT = 1  # of run.json, recipe.yaml, splits.parquet and result.json
+FORMAT = 1  # of run.json, recipe.yaml, the Parquet tables and result.json
 RECORD, RECIPE, SPLITS = "run.json", "recipe.yaml", "splits.parquet"
+VERDICTS = "verdicts.parquet"
 CHECKPOINTS, WEIGHTS, REPORT, RESULT = "checkpoints", "weights.safetensors", "report.html", "result.json"
 
 
@@ -53,23 +55,27 @@ class Run:
         return RESULT in self.storage.names()
 
     def refuse_to_overwrite(self) -> None:
-        taken = {RECIPE, SPLITS, CHECKPOINTS, WEIGHTS, REPORT, RESULT} & set(self.storage.names())
+        taken = {RECIPE, SPLITS, VERDICTS, CHECKPOINTS, WEIGHTS, REPORT, RESULT} & set(self.storage.names())
         if taken and not self.started:
             raise InputError(f"{self} is no run, but holds {', '.join(sorted(taken))}. Choose another --out.")
         if self.started:
             self._json(RECORD)  # refuses another program's run.json
 
-    def start(self, recipe: Recipe, data: Dataset, digest: str) -> None:
+    def start(self, data: Dataset, digest: str, verdicts: pd.DataFrame | None) -> None:
         """Write what a resume is checked against. The record goes first, to claim the folder."""
         rows = data.manifest.table.filter(["id", "label", "split"]).assign(content=data.queries.content)
         record = {"format": FORMAT, "id": uuid4().hex, "hardneg": __version__, "data_hash": digest}
         self.storage.write(RECORD, to_json(record))
         self.storage.write(SPLITS, rows.to_parquet(index=False))
+        if verdicts is not None:
+            self.storage.write(VERDICTS, verdicts.to_parquet(index=False))
+
+    def write_recipe(self, recipe: Recipe) -> None:
         self.storage.write(RECIPE, to_yaml(recipe).encode())
 
     @property
     def resumable(self) -> bool:
-        """Whether `start` completed."""
+        """Whether it has started, and has its recipe."""
         return {RECORD, RECIPE} <= set(self.storage.names())
 
     @property
@@ -85,7 +91,17 @@ class Run:
 
     def splits(self) -> pd.DataFrame:
         """Each row's id, label and split, and a hash of its query."""
-        return pd.read_parquet(io.BytesIO(self.storage.read(SPLITS)))
+        return self._table(SPLITS)
+
+    def verdicts(self) -> pd.DataFrame | None:
+        """The settled verdicts as they stood when the run began."""
+        return self._table(VERDICTS) if VERDICTS in self.storage.names() else None
+
+    def _table(self, name: str) -> pd.DataFrame:
+        try:
+            return pd.read_parquet(io.BytesIO(self.storage.read(name)))
+        except (ArrowException, OSError) as error:
+            raise InputError(f"{self}/{name} is damaged.") from error
 
     def _json(self, name: str) -> dict[str, Any]:
         try:

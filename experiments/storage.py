@@ -63,9 +63,21 @@ class Storage:
         system, root = self.root
         return Path(root) if isinstance(system, fs.LocalFileSystem) else None
 
+    def on_disk(self) -> Path:
+        if self.local is None:
+            raise InputError(f"This command needs a folder on a disk, not {self}.")
+        return self.local
+
     def names(self, folder: str = "") -> list[str]:
         with self._at(folder, "list") as (system, path):
             return sorted(info.base_name for info in system.get_file_info(fs.FileSelector(path, allow_not_found=True)))
+
+    def refuse_to_replace(self, names: list[str], overwrite: bool) -> list[str]:
+        """Those of `names` that exist, if they may be replaced."""
+        taken = [name for name in names if name in self.names()]
+        if taken and not overwrite:
+            raise InputError(f"{self}/{taken[0]} exists. Choose another --out, or add --overwrite.")
+        return taken
 
     def read(self, name: str) -> bytes:
         with self._at(name, "read") as (system, path), system.open_input_stream(path) as file:

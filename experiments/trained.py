@@ -10,9 +10,9 @@ from torch.nn.functional import normalize
 from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.views import Progress, quiet
 from hardneg.experiments.evaluation import measure
-from hardneg.experiments.job import mark_seen
+from hardneg.experiments.job import SEEN, mark_seen
 from hardneg.experiments.overrides import anchored
-from hardneg.experiments.recipe import Data, Recipe
+from hardneg.experiments.recipe import Recipe
 from hardneg.experiments.runs import Run, to_json
 from hardneg.experiments.storage import Storage, redacted, replacing
 from hardneg.experiments.training import checkpoints
@@ -44,60 +44,72 @@ def load_model(name: str) -> Model:
 
 
 def evaluate(run: Run, manifest: str | None, columns: dict[str, str], progress: Progress = quiet) -> dict[str, Any]:
-    """Score a run's best weights: on its own splits, or on another manifest, whose rows are test unless it says."""
+    """Score a run's best weights on its own splits, or on another manifest.
+
+    If that has no splits, its rows are `test`, apart from those whose query was trained on.
+    """
     model, known = load_model(run.storage.location), run.splits()
-    settings = _settings(model.recipe.data, manifest, columns)
-    data = Dataset.load(settings, model.inputs, progress)
-    slices = data.slices(settings.slices and [name for name in settings.slices if name.lower() in data.manifest])
+    data, trained_on = _load(model, manifest, columns, progress, strict=True), known[known["split"] == "train"]
+    asked, notes = model.recipe.data.slices, []
+    slices = data.slices(asked and [name for name in asked if name.lower() in data.manifest])
     if data.digest(model.inputs) == run.record["data_hash"]:
         data = data.with_columns(split=known["split"].to_numpy())
     elif manifest is None:
-        raise InputError(f"{settings.manifest} has changed since {run} was trained. To score it anyway, name it.")
+        raise InputError(f"{data.manifest.source} has changed since {run} was trained. To score it anyway, name it.")
     elif "split" not in data.manifest:
-        data = data.with_columns(split="test")
-    data, seen = mark_seen(data, known["content"][known["split"] == "train"].to_numpy())
+        repeated = np.isin(data.queries.content, trained_on["content"])
+        data = data.with_columns(split=np.where(repeated, "train", "test"))
+        notes += [f"{repeated.sum():,} rows were trained on, and are not scored."] * bool(repeated.any())
+    data, seen = mark_seen(data, trained_on["content"].to_numpy())
+    held_out = data.manifest.table[data.manifest.table["split"].isin(["val", "test"])]
+    if held_out.empty:
+        raise InputError(f"{data.manifest.source} has no val or test rows. {' '.join(notes)}")
+    if seen:
+        notes.append(f"{(held_out[SEEN] == 'yes').sum():,} scored queries repeat a training query: see {SEEN}.")
+    if "label" in held_out and (shared := set(held_out["label"]) & set(trained_on.get("label", ())) - {""}):
+        notes.append(f"{len(shared):,} of the scored labels were also trained on.")
+
     evaluator = model.recipe.build("evaluator")
-    if not (held_out := [name for name in ("val", "test") if len(data.split(name))]):
-        raise InputError(f"{settings.manifest} has no val or test rows.")
-    for name in held_out:
-        evaluator.check(data.split(name), name)
-    return measure(evaluator, data, slices + seen, lambda rows: model.embed(rows, progress))
+    for split in held_out["split"].unique():
+        evaluator.check(data, split)
+    return measure(evaluator, data, slices + seen, lambda rows: model.embed(rows, progress)) | {"notes": notes}
 
 
 def embed(
-    name: str, manifest: str, columns: dict[str, str], out: Path, overwrite: bool, progress: Progress = quiet
+    name: str, manifest: str, columns: dict[str, str], out: Storage, overwrite: bool, progress: Progress = quiet
 ) -> dict[str, Any]:
     """Write a vector for each row and view, in the manifest's order, and a record of how they were made."""
-    storage = Storage(out)
-    taken = [file for file in (RECORD, *VECTORS.values()) if file in storage.names()]
-    if taken and not overwrite:
-        raise InputError(f"{out / taken[0]} exists. Choose another --out, or add --overwrite.")
+    folder, taken = out.on_disk(), out.refuse_to_replace([RECORD, *VECTORS.values()], overwrite)
     model = load_model(name)
-    data = Dataset.load(_settings(model.recipe.data, manifest, columns), model.inputs, progress, check_leaks=False)
+    data = _load(model, manifest, columns, progress, strict=False)
+    if not (views := [view for view in data.views if view.present.any()]):
+        raise InputError(f"{data.manifest.source} has nothing to embed: every query is empty.")
     metric, rows = model.objective.metric, np.arange(len(data))
-    with storage.locked(), ExitStack() as finish:
-        for view in data.views:
-            scratch, file = finish.enter_context(replacing(out / VECTORS[view.side])), None
+    with out.locked(), ExitStack() as finish:
+        for view in views:
+            scratch, file = finish.enter_context(replacing(folder / VECTORS[view.side])), None
             for at, vectors in model.embed_rows(data, view, rows, progress):
                 if file is None:
                     file = np.lib.format.open_memmap(scratch, "w+", np.float32, (len(data), *vectors.shape[1:]))
-                file[at] = (normalize(vectors) if metric == "cosine" else vectors).cpu().numpy()
+                file[at] = (normalize(vectors, dim=-1) if metric == "cosine" else vectors).cpu().numpy()
         for stale in taken:
-            storage.delete(stale)
+            out.delete(stale)
     record = {
         "format": FORMAT,
         "model": redacted(name),
         "manifest": manifest,
         "data_hash": data.digest(model.inputs),
+        "metric": metric,
+        "files": [VECTORS[view.side] for view in views],
+        "empty_cells": sum(int((~view.present).sum()) for view in views),
+        "ids": data.manifest.column("id").tolist(),
     }
-    record |= {"metric": metric, "files": [VECTORS[view.side] for view in data.views]}
-    record |= {"ids": data.manifest.column("id").tolist()}
-    storage.write(RECORD, to_json(record))
+    out.write(RECORD, to_json(record))
     return record
 
 
-def _settings(trained_on: Data, manifest: str | None, columns: dict[str, str]) -> Data:
-    """The run's data settings, for another manifest if one is named."""
-    if manifest is None:
-        return trained_on
-    return trained_on.model_copy(update={"manifest": anchored(manifest), "columns": columns or trained_on.columns})
+def _load(model: Model, manifest: str | None, columns: dict[str, str], progress: Progress, strict: bool) -> Dataset:
+    """The run's own data or another manifest, with the run's column names wherever they fit."""
+    own = model.recipe.data
+    settings = own.model_copy(update={"manifest": anchored(manifest) if manifest else own.manifest, "columns": columns})
+    return Dataset.load(settings, model.inputs, progress, strict, usual_columns=own.columns)

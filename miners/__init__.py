@@ -1,13 +1,17 @@
-"""What is hard: relations between rows, exact search, and batch planners. Plain arrays in, indices out."""
+"""What is hard: relations between rows, exact search, miners and batch planners. Plain arrays in, indices out."""
 
+from hardneg.miners.assignment import Assignment, assign
+from hardneg.miners.distractors import Distractors, Mix, question_vector
 from hardneg.miners.errors import InputError
 from hardneg.miners.neighbours import nearby_negatives, similar_negatives
 from hardneg.miners.packing import pack
 from hardneg.miners.places import Places
 from hardneg.miners.planners import DSS, GPS, Embeddings, Epoch, Planner, Random
+from hardneg.miners.pool import SemiHard
 from hardneg.miners.positives import sample_positives
 from hardneg.miners.relations import NEGATIVE, POSITIVE, UNKNOWN, Relation, Relations
 from hardneg.miners.search import Metric, nearest
+from hardneg.miners.triplets import batch_hard, in_band, random_triplets, semi_hard
 
 __all__ = [
     "DSS",
@@ -15,18 +19,28 @@ __all__ = [
     "NEGATIVE",
     "POSITIVE",
     "UNKNOWN",
+    "Assignment",
+    "Distractors",
     "Embeddings",
     "Epoch",
     "InputError",
     "Metric",
+    "Mix",
     "Places",
     "Planner",
     "Random",
     "Relation",
     "Relations",
+    "SemiHard",
+    "assign",
+    "batch_hard",
+    "in_band",
     "nearby_negatives",
     "nearest",
     "pack",
+    "question_vector",
+    "random_triplets",
     "sample_positives",
+    "semi_hard",
     "similar_negatives",
 ]

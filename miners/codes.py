@@ -11,5 +11,6 @@ def encode(values: Any) -> np.ndarray:
     """Number the distinct values from 0 in order of appearance. None, NaN and "" become `EMPTY`."""
     seen: dict[Any, int] = {}
     items = values.tolist() if hasattr(values, "tolist") else values
-    codes = (EMPTY if v is None or v == "" or v != v else seen.setdefault(v, len(seen)) for v in items)
+    items = (v.item() if hasattr(v, "item") else v for v in items)  # a tensor would hash by its address
+    codes = (EMPTY if v is None or (v == v) is not True or v == "" else seen.setdefault(v, len(seen)) for v in items)
     return np.fromiter(codes, np.int64)

@@ -1,8 +1,5 @@
 """Packs rows into batches, each anchor beside its neighbours (Sample4Geo, arXiv:2303.11851)."""
 
-from collections.abc import Callable
-from functools import cache
-
 import numpy as np
 
 from hardneg.miners.errors import InputError
@@ -20,13 +17,14 @@ def pack(
     batch_size: int,
     rng: np.random.Generator,
     neighbours: np.ndarray | None = None,
-    k: int = 0,
+    k: int | None = None,
     smallest: int | None = None,
 ) -> list[np.ndarray]:
     """One epoch's batches of rows, in shuffled order.
 
     Anchors come in random order. Each brings its first k/2 `neighbours` and k/2 more, drawn from the rest
-    of its list, less those already used this epoch. Without `neighbours`, batches are random.
+    of its list, less those already used this epoch. By default k is the whole list. Without `neighbours`,
+    batches are random.
 
     With two views, a row is used at most once, and rows that share a reference go to different batches.
     With one view, a batch is a run of pairs: an item, then one of its positives, unused if there is one.
@@ -36,6 +34,12 @@ def pack(
     The rows that cannot fill a last batch are dropped, unless they number `smallest` or are all there is.
     """
     size = len(relations)
+    if batch_size < 1:
+        raise InputError(f"batch_size must be at least 1, not {batch_size}.")
+    lists = np.empty((size, 0), np.int32) if neighbours is None else np.require(neighbours, np.int32, ["C", "W"])
+    if lists.ndim != 2 or len(lists) != size or lists.max(initial=-1) >= size:
+        raise InputError(f"neighbours must hold a list of rows for each of the {size} rows.")
+    k = lists.shape[1] if k is None else k
     if relations.two_views:
         partners, groups, width = np.empty((size, 0), np.int32), relations.contents.references, 1
         queue = rng.permutation(size)
@@ -49,21 +53,13 @@ def pack(
     places = -(-batch_size // width)
     shares = np.bincount(groups[queue], minlength=groups.max() + 1) * places / len(queue)  # of one batch
     caps = np.where(shares > 1, np.ceil(shares + np.sqrt(shares)), 1).clip(max=max(1, places - 1)).astype(np.int64)
-    lists = np.empty((size, 0), np.int32) if neighbours is None else np.require(neighbours, np.int32, ["C", "W"])
 
-    fill = _compiled() if _warmth.pays(size * (4 + k / 4 + partners.shape[1] / 4)) else _fill
+    fill = _warmth.choose(_fill, size * (4 + k / 4 + partners.shape[1] / 4))
     rows = fill(queue, lists, k, partners, groups, caps, places * width, rng)
     batches = np.split(rows, range(places * width, len(rows), places * width))
     if len(batches) > 1 and len(batches[-1]) < min(smallest or batch_size, batch_size):
         batches.pop()
     return [batches[at] for at in rng.permutation(len(batches))]  # else hardness would fade through the epoch
-
-
-@cache
-def _compiled() -> Callable[..., np.ndarray]:
-    from numba import njit
-
-    return njit(cache=True, nogil=True)(_fill)
 
 
 def _fill(

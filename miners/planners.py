@@ -15,12 +15,13 @@ from hardneg.miners.search import Metric
 
 @dataclass(frozen=True)
 class Epoch:
-    """What a plan depends on, apart from neighbour lists. Epochs count from 1."""
+    """What a plan depends on, apart from neighbour lists. `number` counts from 1 to `of`."""
 
     number: int
     batch_size: int
     relations: Relations
     seed: int = 0
+    of: int | None = None
 
     def rng(self) -> np.random.Generator:
         return np.random.default_rng([self.seed, self.number])
@@ -39,7 +40,8 @@ class Planner:
     """Makes an epoch's batches. The same inputs give the same plan, so a planner has no state to save.
 
     A planner that mines by embedding says when it `refreshes`. The caller then embeds every row, has the
-    planner `search`, in shards if it likes, and passes the lists to `plan` until the next refresh.
+    planner `search`, in shards if it likes, has it `settle` the lists of all shards, and passes the outcome to
+    `plan` until the next refresh.
     """
 
     def check(self, epoch: Epoch) -> None:
@@ -57,16 +59,27 @@ class Planner:
         """A list of negatives for each of `rows`, as int32 padded with -1."""
         raise NotImplementedError(f"{type(self).__name__} refreshes, so it must define search().")
 
+    def settle(self, epoch: Epoch, table: Embeddings, lists: np.ndarray) -> np.ndarray:
+        """Whatever must be decided over all rows' lists together."""
+        return lists
+
+    def in_use(self, epoch: int, neighbours: np.ndarray) -> np.ndarray:
+        """The part of the lists that this epoch draws on."""
+        return neighbours
+
     def plan(self, epoch: Epoch, neighbours: np.ndarray | None = None) -> list[np.ndarray]:
         """The epoch's batches, as arrays of rows."""
         raise NotImplementedError(f"{type(self).__name__} must define plan().")
 
 
+@dataclass(frozen=True)
 class Random(Planner):
-    """Random batches: the baseline for every planner that mines."""
+    """Random batches. A last, short batch is dropped, unless it holds `smallest` rows."""
+
+    smallest: int | None = None
 
     def plan(self, epoch: Epoch, neighbours: np.ndarray | None = None) -> list[np.ndarray]:
-        return pack(epoch.relations, epoch.batch_size, epoch.rng())
+        return pack(epoch.relations, epoch.batch_size, epoch.rng(), smallest=self.smallest)
 
 
 @dataclass(frozen=True)
@@ -82,7 +95,7 @@ class GPS(Planner):
     pool: int | None = None
 
     def __post_init__(self) -> None:
-        _at_least_one(self, "k", "pool")
+        at_least_one(self, "k", "pool")
         if self.k and self.pool and self.k > self.pool:
             raise InputError(f"k ({self.k}) cannot exceed pool ({self.pool}), the list that it is drawn from.")
 
@@ -130,7 +143,7 @@ class DSS(GPS):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _at_least_one(self, "switch_epoch", "refresh_every")
+        at_least_one(self, "switch_epoch", "refresh_every")
         if self.warmup not in ("random", "gps"):
             raise InputError(f"warmup must be 'random' or 'gps', not {self.warmup!r}.")
 
@@ -157,7 +170,7 @@ def _nearby(pool: int, relations: Relations) -> np.ndarray:
     return nearby_negatives(min(pool, len(relations)), relations)
 
 
-def _at_least_one(planner: Planner, *names: str) -> None:
+def at_least_one(planner: Planner, *names: str) -> None:
     for name in names:
         if (value := getattr(planner, name)) is not None and value < 1:
             raise InputError(f"{name} must be at least 1, not {value}.")

@@ -1,5 +1,9 @@
 """When compiled code is worth its start-up."""
 
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
 
 class Warmth:
     """Counts a kernel's work in this process, so that a small job never waits for the compiler.
@@ -14,3 +18,14 @@ class Warmth:
     def pays(self, work: float) -> bool:
         self.done += work
         return self.done >= self.worth
+
+    def choose(self, function: Callable[..., Any], work: float) -> Callable[..., Any]:
+        """`function` as it is, or compiled."""
+        return _compiled(function) if self.pays(work) else function
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    from numba import njit
+
+    return njit(cache=True, nogil=True)(function)

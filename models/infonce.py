@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from hardneg.miners import NEGATIVE, POSITIVE, InputError
-from hardneg.models.objective import Loss, Objective, at_least_float32, mean_where, relation_block
+from hardneg.miners.triplets import relation_block
+from hardneg.models.objective import Loss, Objective, at_least_float32, mean_where
 
 
 class InfoNCE(Objective):
@@ -43,6 +44,8 @@ class InfoNCE(Objective):
         if references is None:
             end = len(queries) // 2 * 2
             queries, references, block = queries[:end:2], queries[1::2], block[:end:2, 1::2]
+        elif not (isinstance(relations, Tensor) and relations.is_cuda) and (relations.diagonal() != POSITIVE).any():
+            raise InputError("Each query's own reference must be a positive: make the Relations with two_views=True.")
         paired = block.diagonal() == POSITIVE
         negative = block == NEGATIVE
         negative.fill_diagonal_(False)

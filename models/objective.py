@@ -1,11 +1,12 @@
 """What every objective takes and returns."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hardneg.miners import InputError, Metric
+from hardneg.miners import Metric
 
 
 class Loss(NamedTuple):
@@ -21,21 +22,24 @@ class Objective(nn.Module):
 
     `queries` and `references` hold an embedding for each of the batch's B rows. With one view,
     `references` is None. `relations` is the B×B block from `Relations.among`. `metric` is how the
-    embeddings that it trains should be compared.
+    embeddings that it trains should be compared. Random draws come from `generator`, which the training
+    loop seeds alike on every worker.
     """
 
     metric: Metric = "cosine"
+    takes_maps = False  # whether a query's embedding is an [H, W, D] map
+    counts_active = False  # whether `active` is among its statistics, as batch growth needs
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.generator = torch.Generator()
+
+    def diagnose(self, statistics: Mapping[str, float]) -> str | None:
+        """A warning, if these statistics call for one."""
+        return None
 
     def forward(self, queries: Tensor, references: Tensor | None, relations: Any) -> Loss:
         raise NotImplementedError(f"{type(self).__name__} must define forward().")
-
-
-def relation_block(relations: Any, queries: Tensor) -> Tensor:
-    """`relations` as a tensor on the batch's device."""
-    block = torch.as_tensor(relations, device=queries.device)
-    if block.shape != (len(queries), len(queries)):
-        raise InputError(f"A batch of {len(queries)} rows needs square relations, not {tuple(block.shape)}.")
-    return block
 
 
 def at_least_float32(embeddings: Tensor) -> Tensor:

@@ -8,7 +8,10 @@ from torch import Tensor, nn
 
 
 class Towers(nn.Module):
-    """One encoder for both views, or one for each."""
+    """One encoder for both views, or one for each.
+
+    An encoder whose views differ in kind, such as pictures and sound, defines `encode_references`.
+    """
 
     def __init__(self, make_encoder: Callable[[], nn.Module], shared: bool) -> None:
         super().__init__()
@@ -18,10 +21,11 @@ class Towers(nn.Module):
     def forward(self, queries: Any, references: Any) -> tuple[Tensor | None, Tensor | None]:
         """Embed whichever views are given."""
         second = self.encoder if self.reference_encoder is None else self.reference_encoder
+        second = getattr(second, "encode_references", second)
         return _encode(self.encoder, queries), _encode(second, references)
 
 
-def _encode(encoder: nn.Module, inputs: Any) -> Tensor | None:
+def _encode(encoder: Callable[[Any], Tensor], inputs: Any) -> Tensor | None:
     if isinstance(inputs, Tensor) and inputs.dtype == torch.uint8:  # pictures cross to the GPU as bytes
         inputs = inputs / 255
     return None if inputs is None else encoder(inputs)

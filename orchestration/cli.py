@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` answers at once."""
 
+import shlex
 import signal
 import sys
 from collections.abc import Iterator
@@ -17,10 +18,13 @@ if TYPE_CHECKING:
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
+RECIPES = "earth, glyphs, images, text, sample4geo, minkloc3d, lvs, avsd, lap, semi-hard"
+
 Columns = Annotated[
     list[str] | None,
     Option("--column", metavar="OURS=YOURS", help="Map a column's name, as in query=question. May be repeated."),
 ]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace files that exist.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -32,7 +36,10 @@ def hardneg(version: Annotated[bool, Option("--version", help="Print the version
 
 @app.command()
 def train(
-    recipe: Annotated[str, Argument(help="A YAML file, or one of: earth, images, sample4geo, text.")],
+    recipe: Annotated[
+        str,
+        Argument(help=f"A YAML file, or one of: {RECIPES}."),
+    ],
     overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="As in planner.k=16.")] = None,
     out: Annotated[str | None, Option(metavar="DIR", help="A path or URI. Give it again to resume.")] = None,
     workers: Annotated[
@@ -71,16 +78,64 @@ def evaluate(
 def embed(
     model: Annotated[str, Argument(help="A run's folder, a Hugging Face text model, or timm/NAME.")],
     manifest: Annotated[str, Argument(help="The rows to embed.")],
-    out: Annotated[Path, Option(metavar="DIR", help="Gets queries.npy, references.npy and embeddings.json.")],
+    out: Annotated[str, Option(metavar="DIR", help="Gets queries.npy, references.npy and embeddings.json.")],
     column: Columns = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace those files if they exist.")] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write a vector for each row of a manifest."""
     with _command() as display:
-        from hardneg.experiments import trained
+        from hardneg.experiments import storage, trained
 
-        record = trained.embed(model, manifest, _columns(column), out, overwrite, display.progress)
-        display.say(f"Wrote {len(record['ids']):,} rows to {' and '.join(str(out / f) for f in record['files'])}")
+        record = trained.embed(model, manifest, _columns(column), storage.Storage(out), overwrite, display.progress)
+        display.say(f"Wrote {len(record['ids']):,} rows to {' and '.join(record['files'])} in {out}")
+        if record["empty_cells"]:
+            display.say(f"{record['empty_cells']:,} cells are empty, and their vectors are zeros.")
+
+
+@app.command()
+def distractors(
+    manifest: Annotated[str, Argument(help="Questions in query, and answers in reference.")],
+    out: Annotated[str, Option(metavar="DIR", help="Gets val.json and test.json, in AVSD's format.")],
+    near: Annotated[int | None, Option(help="Answers to the nearest questions. 50 by default.")] = None,
+    popular: Annotated[int | None, Option(help="The most frequent answers. 30 by default.")] = None,
+    random: Annotated[int | None, Option(help="Answers to random questions. 19 by default.")] = None,
+    words: Annotated[str | None, Option(help="A GloVe or fastText text file, or a hub model.")] = None,
+    seed: Annotated[int | None, Option()] = None,
+    column: Columns = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Give each held-out question a frozen list of candidate answers."""
+    with _command() as display:
+        from hardneg.experiments import dialog_lists, parts, recipe, storage
+
+        given = {"near": near, "popular": popular, "random": random, "words": words, "seed": seed}
+        part = {"use": "candidates", "other_mixes": False} | {k: v for k, v in given.items() if v is not None}
+        display.status("drawing the lists")
+        data = recipe.Data(manifest=manifest, columns=_columns(column))
+        counts = dialog_lists.write_lists(data, parts.build("evaluator", part), storage.Storage(out), overwrite)
+        for split, count in counts.items():
+            display.say(f"Wrote lists for {count:,} questions to {out}/{split}.json")
+
+
+@app.command("import")
+def import_(
+    layout: Annotated[str, Argument(help="cvusa, cvact, university-1652, oxford, vggss, avsd, folders, and more.")],
+    folder: Annotated[Path, Argument(metavar="DIR", help="The data set, as downloaded.")],
+    out: Annotated[str | None, Option(metavar="DIR", help="Gets the manifest and a recipe. By default, DIR.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Turn a benchmark's folder into a manifest and a recipe."""
+    with _command() as display:
+        from hardneg.experiments.importers import run_import
+        from hardneg.experiments.storage import Storage
+
+        imported, (manifest, recipe) = run_import(layout, folder.expanduser(), Storage(out or folder), overwrite)
+        display.say(f"Wrote {len(imported.rows):,} rows to {manifest}")
+        if imported.missing:
+            display.say(
+                f"Left out {len(imported.missing):,} rows whose files are missing, such as {imported.missing[0]}"
+            )
+        display.say(f"Train on them with: hardneg train {shlex.quote(str(recipe))}")
 
 
 @app.command()
@@ -116,9 +171,9 @@ def _errors() -> Iterator[None]:
     except InputError as error:
         _stop(f"Error: {error}", 2)
     except WorkerError as error:
-        _stop(f"{error}\nThe same command with the same --out resumes the run.", 1)
-    except KeyboardInterrupt:
-        _stop("Stopped.", 130)
+        _stop("\n".join([str(error), *getattr(error, "__notes__", ())]), 1)
+    except KeyboardInterrupt as error:
+        _stop(" ".join(["Stopped.", *getattr(error, "__notes__", ())]), 130)
 
 
 def _stop(message: str, status: int) -> NoReturn:

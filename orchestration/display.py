@@ -10,6 +10,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from hardneg.experiments.report import label
 from hardneg.experiments.training.runtime import Record
 
+SHOWN = ("loss", "hardness", "active")
+
 
 class Display:
     """Lines on standard output and, on a terminal, a progress bar beneath them."""
@@ -40,17 +42,24 @@ class Display:
     def progress(self, task: str, done: int, total: int) -> None:
         self.bars.update(self.bar, description=task, completed=min(done, total - 1e-6), total=total)
 
-    def epoch(self, record: Record, epochs: int, primary: str) -> None:
+    def epoch(self, record: Record, epochs: int) -> None:
         metrics = record["metrics"]
+        primary = next(name for name in metrics if name.startswith("val/"))
         seconds = sum(value for name, value in metrics.items() if name.startswith("seconds/"))
-        hardness = f"  hardness {metrics['train/hardness']:.3f}" if "train/hardness" in metrics else ""
-        self.say(
-            f"epoch {record['epoch']:>{len(str(epochs))}}/{epochs}  {record['stage']:<6}"
-            f"  loss {metrics['train/loss']:.3f}"
-            f"{hardness}  val {label(primary)} {metrics[f'val/{primary}']:.3f}  {seconds:.1f} s"
-        )
+        words = [f"epoch {record['epoch']:>{len(str(epochs))}}/{epochs}", f"{record['stage']:<6}"]
+        words += [f"{name} {metrics[key]:.3f}" for name in SHOWN if (key := f"train/{name}") in metrics]
+        if "train/active" in metrics:
+            words.append(f"batch {metrics['train/batch_size']}")
+        words += [f"val {label(primary)} {metrics[primary]:.3f}", f"{seconds:.1f} s"]
+        if short := metrics.get("mining/rows_without_negatives"):
+            words.append(f"({short:,} rows got no mined negative)")
+        self.say("  ".join(words))
+        if record["warning"]:
+            self.say(f"Warning: {record['warning']}")
 
     def metrics(self, result: dict[str, Any], slices: bool = False) -> None:
+        for note in result.get("notes", ()):
+            self.say(note)
         for split, counts in result["queries"].items():
             left_out = f"; {counts['without_a_match']:,} more have no match" if counts["without_a_match"] else ""
             self.say(f"{split:<4}  {_listed(result[split])}  ({counts['scored']:,} queries{left_out})")

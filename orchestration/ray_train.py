@@ -61,7 +61,7 @@ def train_on_ray(
     job = replace(job, recipe=job.recipe.model_copy(update={"hardware": hardware}))
     name, (file_system, root) = uuid4().hex, job.run.storage.root
     news = Queue(actor_options={"num_cpus": 0})
-    table = RemoteTable(job.recipe.build("planner"), job.relations(), job.recipe.seed)
+    table = RemoteTable(workers.cpus, *job.table_arguments())
     backend = "nccl" if workers.gpus == 1 else "gloo"  # NCCL refuses two workers on one GPU
     url = (cluster.scratch / name).as_uri() if cluster.scratch else None
     trainer = TorchTrainer(

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import ray
+import torch
 
 from hardneg.experiments.training.table import Table
 
@@ -11,7 +12,10 @@ from hardneg.experiments.training.table import Table
 class SharedTable(Table):
     """Keeps the whole table in the object store, from where the workers on a node read one copy."""
 
-    _stored: tuple[Hashable, Any] = None, None
+    def __init__(self, threads: int, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        torch.set_num_threads(threads)
+        self._stored: tuple[Hashable, Any] = None, None
 
     def stored_embeddings(self, version: Hashable) -> list[Any]:
         if self._stored[0] != version:

@@ -1,5 +1,6 @@
 """`hardneg train`, from the request to the last line that it prints."""
 
+import shlex
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hardneg.experiments import report, runs
+from hardneg.experiments.data.verdicts import by_row
 from hardneg.experiments.job import SEEN, Job
 from hardneg.experiments.overrides import Request
 from hardneg.experiments.recipe import Recipe
@@ -19,6 +21,7 @@ from hardneg.experiments.training.runtime import Record, Runtime
 from hardneg.miners import InputError
 from hardneg.orchestration import cluster, jobs
 from hardneg.orchestration.display import Display
+from hardneg.orchestration.errors import WorkerError
 from hardneg.orchestration.tracking import Tracker
 from hardneg.orchestration.tracking_store import TrackingStore
 
@@ -46,7 +49,11 @@ def train(request: Request, out: str | None, workers: int | None, display: Displ
     else:
         display.status("trying the model")
         job.check()
-        result = _execute(job, resuming, workers, store, display)
+        try:
+            result = _execute(job, resuming, workers, store, display)
+        except (KeyboardInterrupt, WorkerError) as error:
+            error.add_note(f"To resume, repeat the command with --out {shlex.quote(str(run))}")
+            raise
     display.say(f"The weights of epoch {result['best_epoch']} did best on validation data:")
     display.metrics(result)
     display.say(f"Report: {run}/{runs.REPORT}")
@@ -55,10 +62,10 @@ def train(request: Request, out: str | None, workers: int | None, display: Displ
 
 
 def _execute(job: Job, resuming: bool, asked: int | None, store: TrackingStore, display: Display) -> dict[str, Any]:
-    run, primary = job.run, job.recipe.build("evaluator").primary
+    run = job.run
 
     def on_epoch(record: Record) -> None:
-        display.epoch(record, job.recipe.epochs, primary)
+        display.epoch(record, job.recipe.epochs)
         tracker.log_epoch(record)
 
     with ExitStack() as held, ExitStack() as ray_session:
@@ -80,7 +87,8 @@ def _execute(job: Job, resuming: bool, asked: int | None, store: TrackingStore, 
         tracker = Tracker(store)
         if not resuming:
             held.enter_context(run.storage.locked())
-            run.start(job.recipe, job.data, job.digest)
+            run.start(job.data, job.digest, job.verdicts)
+        run.write_recipe(job.recipe)  # on a resume too, since paths may have changed
         held.enter_context(tracker.tracking(job))
         _introduce(job, where, display)
         if state := checkpoints.state_of(run):
@@ -88,10 +96,10 @@ def _execute(job: Job, resuming: bool, asked: int | None, store: TrackingStore, 
             for record in state.history:
                 tracker.log_epoch(record)
         display.status("starting the workers")
-        result = {"format": runs.FORMAT} | loop()
+        result: dict[str, Any] = {"format": runs.FORMAT} | loop()
 
         display.status("writing the report")
-        run.storage.write(runs.REPORT, report.render(job, result).encode())
+        run.storage.write(runs.REPORT, report.render(job, result.pop("figures"), result).encode())
         tracker.log_result(job, result)
         run.storage.write(runs.RESULT, runs.to_json(result))  # last, since it marks the run as finished
     return result
@@ -111,6 +119,12 @@ def _introduce(job: Job, where: str, display: Display) -> None:
     if SEEN in job.slices:
         seen = (job.data.manifest.column(SEEN) == "yes").sum()
         display.say(f"{seen:,} held-out queries repeat a training query. The slice {SEEN} scores them apart.")
+    if job.verdicts is not None:
+        used = len(by_row(job.verdicts, job.data.split("train").manifest))
+        display.say(f"{used:,} of {len(job.verdicts):,} reviewed pairs are among the training rows, and are applied.")
+    planner = job.recipe.build("planner")
+    if not any(map(planner.refreshes, range(1, job.recipe.epochs + 1))) and any(map(planner.refreshes, range(1, 999))):
+        display.say("Note: the run ends before the planner's first refresh. Lower planner.switch_epoch to mine.")
     display.say(f"Training {where}")
 
 

@@ -33,13 +33,14 @@ import torch
 
 
 class Flat(torch.nn.Module):
-    def __init__(self, dimensions: int = 12, fail: str = "", activation=torch.nn.Tanh):
+    def __init__(self, dimensions: int = 12, fail: str = "", activation=torch.nn.Tanh, shape=(3, 8, 8)):
         super().__init__()
         self.fail, self.steps = fail, 0
-        self.layers = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, dimensions), activation())
+        self.layers = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(dimensions), activation())
+        self.shape = (-1,) + shape
 
     def forward(self, images):
-        self.steps += self.training
+        self.steps, images = self.steps + self.training, images.reshape(self.shape)
         if self.fail == "always" or (self.fail == "later" and self.steps > 2):
             return self.layers(images) * torch.nan
         if self.fail == "crash" and self.training:
@@ -128,3 +129,62 @@ def tracked(run, uri=None):
     experiment = client.get_experiment_by_name("hardneg").experiment_id
     (found,) = client.search_runs([experiment], f"tags.`hardneg.run` = '{tag}'")
     return client, found
+
+
+def dialog_project(folder, text_model):
+    """Each answer repeats its question's words. Some differ from another only in case and punctuation."""
+    rng = np.random.default_rng(0)
+    questions = [" ".join(rng.choice(WORDS, 2)) for _ in range(460)]
+    answers = [text if row % 3 else f"{text.upper()}!" for row, text in enumerate(f"w0 {q}" for q in questions)]
+    table = pd.DataFrame({"dialog": np.arange(460) // 5, "query": questions, "reference": answers})
+    table.assign(split=["train"] * 400 + ["val"] * 30 + ["test"] * 30).to_csv(folder / "dialogs.csv", index=False)
+    settings = f"encoder.name: {text_model}\nevaluator.words: {text_model}\noptimizer.lr: 1e-2\nepochs: 2\n"
+    (folder / "recipe.yaml").write_text(f"extends: avsd\ndata.manifest: dialogs.csv\n{settings}")
+    return folder / "recipe.yaml"
+
+
+def identity_project(folder, recipe):
+    """40 identities, each with four noisy pictures."""
+    rng = np.random.default_rng(0)
+    for identity, pattern in enumerate(rng.integers(60, 195, (40, 4, 4))):
+        (folder / f"class{identity}").mkdir()
+        for copy in range(4):
+            pixels = np.kron(pattern, np.ones((2, 2))) + rng.integers(-60, 60, (8, 8))
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / f"class{identity}/{copy}.png")
+    succeeds("import", "folders", folder)
+    settings = "inputs: {size: 8, shift: 0}\nencoder: {width: 8, depth: 1}\nepochs: 4\nbatch_size: 16\n"
+    (folder / "recipe.yaml").write_text(f"extends: {recipe}\ndata.manifest: manifest.csv\n{settings}")
+    return folder / "recipe.yaml"
+
+
+def cloud_project(folder):
+    """Three runs past 30 places, 100 m apart."""
+    rng, rows = np.random.default_rng(0), []
+    for place, shape in enumerate(rng.uniform(-1, 1, (30, 60, 3))):
+        for run in range(3):
+            np.save(folder / f"{place}-{run}.npy", shape[run:] + rng.normal(0, 0.005, shape[run:].shape))
+            rows.append((f"{place}-{run}.npy", 100 * place + run, 0, run))
+    pd.DataFrame(rows, columns=["query", "easting", "northing", "run"]).to_csv(folder / "clouds.csv", index=False)
+    settings = "encoder: {voxel: 0.2, dimensions: 16}\nepochs: 4\nbatch_size: 8\ngrowth: {below: 1}\n"
+    data = "data: {manifest: clouds.csv, holdout: easting, val_share: 0.3, test_share: 0.3}\n"
+    (folder / "recipe.yaml").write_text(f"extends: minkloc3d\n{data}{settings}")
+    return folder / "recipe.yaml"
+
+
+def sound_project(folder):
+    """In VGG-SS's layout. Only the test clips have boxes."""
+    import soundfile
+
+    rng = np.random.default_rng(0)
+    for name in ("frames", "audio"):
+        (folder / name).mkdir()
+    for clip in range(30):
+        Image.fromarray(rng.integers(256, size=(30, 40, 3), dtype=np.uint8)).save(folder / f"frames/v{clip}_000010.jpg")
+        soundfile.write(folder / f"audio/v{clip}_000010.wav", rng.uniform(-0.5, 0.5, (900, 2)), 11_025)
+    boxes = [{"file": f"v{clip}_000010", "class": "bell", "bbox": [[0.1, 0.1, 0.9, 0.9]]} for clip in (0, 1, 2, 99)]
+    (folder / "vggss.json").write_text(json.dumps(boxes))
+    assert "Left out 1 rows" in succeeds("import", "vggss", folder)
+    small = "inputs: {size: 32, rate: 4000, seconds: 0.25, window: 64, hop: 32}\nencoder.width: 4\n"
+    with (folder / "recipe.yaml").open("a") as recipe:
+        recipe.write(f"{small}epochs: 2\nbatch_size: 8\n")
+    return folder / "recipe.yaml"

@@ -11,13 +11,13 @@ from hardneg.miners import Embeddings
 
 
 def dataset(**columns):
-    manifest = Manifest.checked("table", pd.DataFrame(columns).astype(str))
+    manifest = Manifest.checked("table", pd.DataFrame({"split": "test"} | columns).astype(str))
     views = [read_view(manifest, side, Texts()) if side in manifest else None for side in ("query", "reference")]
     return Dataset(manifest, *views)
 
 
 def ranks_of(data, table, **settings):
-    scores = Retrieval(**settings).score(data, lambda _: table)
+    scores = Retrieval(**settings).score(data, "test", lambda _: table)
     return dict(zip(scores.rows.tolist(), (1 / scores.values["mrr"]).round().tolist(), strict=True))
 
 
@@ -61,7 +61,7 @@ def test_a_querys_own_copy_is_no_match():
 
 def test_slices_divide_the_queries():
     data = dataset(query=list("abc"), reference=list("xyz"), kind=["good", "good", "bad"])
-    scores = Retrieval().score(data, lambda _: Embeddings(np.eye(3)[[0, 1, 0]], np.eye(3)))
+    scores = Retrieval().score(data, "test", lambda _: Embeddings(np.eye(3)[[0, 1, 0]], np.eye(3)))
     slices = scores.by_slice(data, ["kind"])["kind"]
     assert {k: (v["queries"], v["recall_at_1"]) for k, v in slices.items()} == {"good": (2, 1), "bad": (1, 0)}
     assert scores.mean()["recall_at_1_percent"] == pytest.approx(2 / 3)

@@ -71,6 +71,8 @@ def test_every_dialect_reads_as_the_clean_table(name, tmp_path):
         ("id,query,lat\nx,a,1\n", "no column 'lon'"),
         ("query;easting;northing\na;620,084;5\n", "decimals or thousands"),
         ("query\ncafé\n".encode("latin-1"), "line 2: this is not UTF-8"),
+        ("query,Labels\na,b\n", "Add --column label=labels"),
+        ("query\ntable.csv\n", "names files"),
         ("query,label,split\na,cat,train\nb,cat,val\n", "row '0' in train and row '1' in val share the label 'cat'"),
         ("query,lat,lon,split\na,1,2,train\nb,1,2,test\n", "share a place"),
     ],
@@ -83,6 +85,16 @@ def test_bad_tables_name_the_cause(text, message, tmp_path):
 def test_columns_can_be_mapped_and_swapped(tmp_path):
     data = load(written(tmp_path, "Question,query\na,b\n"), columns={"query": "question", "reference": "query"})
     assert data.manifest.table[["query", "reference"]].to_numpy().tolist() == [["a", "b"]]
+
+
+def test_quotation_marks_in_tsv_are_text_unless_they_enclose_a_cell(tmp_path):
+    text = 'query\treference\n"Jaws" is by whom\t"a\nb\t5"\n"c ""d"""\te\n'
+    table = load(written(tmp_path, text, "table.tsv")).manifest.table
+    assert table[["query", "reference"]].to_numpy().tolist() == [
+        ['"Jaws" is by whom', '"a'],
+        ["b", '5"'],
+        ['c "d"', "e"],
+    ]
 
 
 def test_text_that_differs_in_case_or_spaces_is_one_content(tmp_path):

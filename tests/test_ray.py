@@ -12,7 +12,7 @@ import pytest
 
 from hardneg.experiments.recipe import Hardware
 from hardneg.experiments.training.table import IncompleteTable, Table
-from hardneg.miners import DSS, Relations
+from hardneg.miners import DSS, Epoch, Relations
 from hardneg.orchestration.sizing import Workers, size
 from tests.samples import HARDNEG, assert_same_run, command, refuses, tracked
 
@@ -73,7 +73,7 @@ def test_workers_take_every_gpu_and_fit_the_smallest_node():
 
 
 def test_the_table_takes_repeats_and_refuses_partial_or_mixed_versions():
-    table, vectors = Table(DSS(switch_epoch=1), Relations(6, two_views=True), seed=0), np.arange(6.0)
+    table, vectors = Table(DSS(), Epoch(1, 2, Relations(6, two_views=True)), "dot"), np.arange(6.0)
     for _ in range(2):
         table.write_embeddings("old", 4, vectors[4:])
         table.write_embeddings("old", 0, vectors[:4])

@@ -4,7 +4,7 @@ from hardneg.experiments.overrides import RECIPES, Request, apply, parse_yaml, t
 from hardneg.experiments.recipe import Optimizer, Recipe
 from hardneg.experiments.training.optimizer import rate_at
 from hardneg.miners import InputError
-from tests.samples import succeeds
+from hardneg.orchestration import cli
 
 
 def recipe(name, *overrides):
@@ -16,7 +16,16 @@ def test_built_in_recipes_resolve_and_have_a_baseline(name):
     resolved = recipe(name, "epochs=1")
     assert Recipe.resolve(parse_yaml(to_yaml(resolved), "saved")) == resolved
     assert Recipe.resolve(apply(resolved.model_dump(), resolved.baseline)) != resolved
-    assert name in succeeds("train", "--help")
+    assert name in cli.RECIPES.split(", ")
+
+
+def test_values_mean_what_was_typed():
+    typed = recipe(
+        "text", "inputs.query_prompt=query: ", "optimizer.clip_value=none", "planner.k=None", "name=2027-13-45"
+    )
+    assert typed.inputs["query_prompt"] == "query: " and typed.name == "2027-13-45"
+    assert typed.optimizer.clip_value is None and typed.planner["k"] is None
+    assert recipe("sample4geo", "inputs.augmentation=none").inputs["augmentation"] == "none"
 
 
 def test_the_warm_ups():
@@ -25,7 +34,7 @@ def test_the_warm_ups():
 
 def test_another_part_drops_the_old_settings_and_the_same_part_keeps_them():
     assert recipe("earth", "planner.k=4", "planner.use=gps").planner == {"use": "gps", "k": 4, "pool": None}
-    assert recipe("earth", "planner=random").planner == {"use": "random"}
+    assert recipe("earth", "planner=random").planner == {"use": "random", "smallest": None}
     assert recipe("earth", "planner.use=dss") == recipe("earth")
 
 
@@ -53,6 +62,10 @@ def test_a_file_extends_a_recipe_and_finds_its_manifest_beside_itself(tmp_path):
         ("encoder.use=nowhere:Net", "cannot import nowhere:Net"),
         ("encoder.use=os:system", "must be a subclass of torch.nn.Module"),
         ("planner=3", "planner"),
+        ("growth.limit=64", "Set growth=null"),
+        ("growth.limt=64", "Did you mean 'growth.limit'"),
+        ("data.otherwise=unknown", "give data.verdicts"),
+        ("objective.use=soft-thresholds", "goes with localization"),
         ("epochs", "written key=value"),
     ],
 )

@@ -1,5 +1,7 @@
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 
 from hardneg.miners import (
     NEGATIVE,
@@ -27,6 +29,12 @@ def test_blocks_follow_the_rule_pair_by_pair(seed):
 def test_shared_contents_are_not_closed_transitively():
     relations = Relations(3, two_views=True, query_content=list("aab"), reference_content=list("xyy"))
     assert (relations.among(range(3)) == POSITIVE).tolist() == [[1, 1, 1], [1, 1, 1], [0, 1, 1]]
+
+
+def test_labels_of_any_type_compare_by_value():
+    for labels in (list(torch.tensor([0, 0, 1])), np.array(["a", "a", "b"]), pd.array([7, 7, None])):
+        assert Relations(3, labels=labels).between(0, 1) == POSITIVE
+    assert Relations(3, labels=labels).between(0, 2) == UNKNOWN
 
 
 def test_degrees_are_converted_and_wrap_at_the_date_line():

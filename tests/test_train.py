@@ -139,8 +139,22 @@ def test_evaluate_and_embed_agree_with_the_run(pictures, finished, tmp_path):
     succeeds("embed", finished, manifest, "--out", tmp_path, "--overwrite")
 
     other = edited(pictures, tmp_path, lambda table: table[70:].drop(columns="split")).partition("=")[2]
-    slices = json.loads(succeeds("evaluate", finished, other, "--json"))["slices"]["test"]
-    assert slices["seen_in_training"]["yes"]["queries"] == 10
+    output = succeeds("evaluate", finished, other)
+    assert "10 rows were trained on, and are not scored" in output and "(40 queries)" in output
+
+
+def test_embed_takes_a_gallery_alone_and_a_home_relative_folder(pictures, finished, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    gallery = edited(pictures, tmp_path, lambda table: table[["reference"]]).partition("=")[2]
+    succeeds("embed", finished, gallery, "--out=~/vectors")
+    assert [path.name for path in tmp_path.glob("vectors/*.npy")] == ["references.npy"]
+
+
+def test_few_labels_never_leave_a_split_with_one_identity(pictures, tmp_path):
+    labelled = edited(pictures, tmp_path, lambda table: table.assign(label=np.arange(120) % 10).drop(columns="split"))
+    succeeds("train", pictures, labelled, "epochs=1", "--out", tmp_path / "run", *ALONE)
+    held_out = pd.read_parquet(tmp_path / "run/splits.parquet").groupby("split")["label"].nunique()
+    assert held_out.to_dict() == {"test": 2, "train": 6, "val": 2}
 
 
 def test_embed_takes_a_hub_models_folder(text_model, tmp_path):
@@ -163,6 +177,7 @@ def set_cell(column, value):
         ([set_cell("query", "gone.png")], "row '110': the query file"),
         ([set_cell("reference", __file__)], "row '110': cannot read"),
         ([lambda table: table.assign(label=table["kind"])], "share the label 'a'"),
+        ([lambda table: table.assign(label=table["split"])], "none has both a match and a rival"),
         ([lambda table: table.drop(columns=["lat", "lon"])], "GPS batches need positions"),
         ([lambda table: table.drop(columns="reference")], "none has both a match and a rival"),
         (["encoder={use: 'own_encoder:Flat', fail: always}"], "row '000': the embedding of its query holds NaN"),

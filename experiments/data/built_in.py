@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from hardneg.experiments.data.earth import earth
+from hardneg.experiments.data.glyphs import glyphs
 from hardneg.experiments.data.images import Images
 from hardneg.experiments.data.inputs import Inputs
 from hardneg.miners.errors import InputError, choices
@@ -17,6 +18,7 @@ Made = tuple[pd.DataFrame, Sequence[Any]]  # a manifest's table, and the picture
 MAKERS: dict[str, Callable[[Images], Made]] = {
     "builtin:earth": partial(earth, stride=16),
     "builtin:earth-dense": partial(earth, stride=8),
+    "builtin:glyphs": glyphs,
 }
 
 

@@ -28,7 +28,15 @@ class Dataset:
     references: View | None
 
     @classmethod
-    def load(cls, settings: Data, inputs: Inputs, progress: Progress = quiet, check_leaks: bool = True) -> Dataset:
+    def load(
+        cls,
+        settings: Data,
+        inputs: Inputs,
+        progress: Progress = quiet,
+        strict: bool = True,
+        usual_columns: dict[str, str] | None = None,
+    ) -> Dataset:
+        """Unless `strict`, leaks and empty cells are let through. `usual_columns` are mapped where they exist."""
         if not settings.manifest:
             raise InputError("This recipe needs your data: add data.manifest=TABLE.csv.")
         if "://" in settings.manifest:
@@ -38,14 +46,15 @@ class Dataset:
             views = [view_of(side, column, inputs) for side, column in zip(SIDES, arrays, strict=False)]
             return cls(Manifest.checked(settings.manifest, table), views[0], views[1] if views[1:] else None)
 
-        manifest = Manifest.read(Path(settings.manifest), settings.columns)
-        if check_leaks:
-            splits.refuse_leaks(manifest, settings)
+        manifest = Manifest.read(Path(settings.manifest), settings.columns, usual_columns)
         two_views = "reference" in manifest
-        for side, exempt in zip(SIDES[: 1 + two_views], ("gallery", "query"), strict=False):
-            spared = two_views & (manifest.column("role") == exempt)
-            hint = f" A held-out row may do without if its role is {exempt}." if two_views else ""
-            manifest.refuse((manifest.column(side) == "") & ~spared, f"{side} is empty.{hint}")
+        manifest.column("reference" if two_views and not strict else "query")
+        if strict:
+            splits.refuse_leaks(manifest, settings)
+            for side, exempt in zip(SIDES[: 1 + two_views], ("gallery", "query"), strict=False):
+                spared = two_views & (manifest.column("role") == exempt)
+                hint = f" A held-out row may do without if its role is {exempt}." if two_views else ""
+                manifest.refuse((manifest.column(side) == "") & ~spared, f"{side} is empty.{hint}")
         views = [read_view(manifest, side, inputs, progress) for side in SIDES[: 1 + two_views]]
         return cls(manifest, views[0], views[1] if two_views else None)
 

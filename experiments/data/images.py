@@ -68,15 +68,18 @@ class Images(Inputs):
         return torch.from_numpy(np.ascontiguousarray(items)).permute(0, 3, 1, 2)
 
     def preview(self, item: np.ndarray, side: Side) -> Preview:
-        image, file = Image.fromarray(self._crop([item], side, self.shift, self.shift)[0]), io.BytesIO()
-        kind = "png" if max(image.size) <= 64 else "jpeg"
-        image.thumbnail((384, 192))
-        image.save(file, kind)
-        return Preview(file.getvalue(), f"image/{kind}")
+        return picture(Image.fromarray(self._crop([item], side, self.shift, self.shift)[0]))
 
     def _crop(self, items: Any, side: Side, top: Any, left: Any) -> np.ndarray:
         windows = sliding_window_view(np.asarray(items), (*self.shape(side), 3), axis=(1, 2, 3))
         return windows[np.arange(len(items)), top, left, 0]
+
+
+def picture(image: Image.Image) -> Preview:
+    file, kind = io.BytesIO(), "png" if max(image.size) <= 64 else "jpeg"
+    image.thumbnail((384, 192))
+    image.save(file, kind)
+    return Preview(file.getvalue(), f"image/{kind}")
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -27,20 +29,29 @@ class Manifest:
 
     source: str
     table: pd.DataFrame
+    has_ids: bool
     places: Places | None = None
 
     @classmethod
-    def read(cls, path: Path, columns: Mapping[str, str] | None = None) -> Manifest:
-        return cls.checked(str(path), read_table(path, COLUMNS, columns))
+    def read(
+        cls, path: Path, columns: Mapping[str, str] | None = None, usual: Mapping[str, str] | None = None
+    ) -> Manifest:
+        return cls.checked(str(path), read_table(path, COLUMNS, columns, usual))
 
     @classmethod
     def checked(cls, source: str, table: pd.DataFrame) -> Manifest:
         table = table.rename(columns={long: short for long, short in SPELLINGS.items() if short not in table})
-        numbers = pd.Series(range(len(table))).astype(str)
+        for ours, theirs in product({"reference", "label", "split"} - set(table), set(map(str, table))):
+            if sorted(ours) == sorted(theirs) or SequenceMatcher(None, ours, theirs).ratio() > 0.9:
+                raise InputError(
+                    f"{source} has a column {theirs!r}, but none named {ours!r}. "
+                    f"Add --column {ours}={theirs} if that is meant, or else rename it."
+                )
+        numbers, has_ids = pd.Series(range(len(table))).astype(str), "id" in table
         table = table.assign(id=table.get("id", numbers), role=table.get("role", ""))
         if (table["id"] == "").any():
             raise InputError(f"{source}: row {np.argmax(table['id'] == '') + 1} under the header has no id.")
-        manifest = cls(source, table)
+        manifest = cls(source, table, has_ids)
         manifest.refuse(table["id"].duplicated(), "two rows have this id.")
         for name, words in (("split", SPLITS), ("role", ROLES)):
             if name in table:

@@ -62,29 +62,31 @@ def with_splits(manifest: Manifest, settings: Data, alike: np.ndarray) -> Manife
     else:
         keys = alike[rows] if unit == "none" else manifest.column(unit)[rows]
         groups = np.where(keys == "", len(rows) + np.arange(len(rows)), pd.factorize(keys)[0])
-    if (count := len(np.unique(groups))) <= len(shares):
+    fewest = 2 if unit in ("label", "none") else 1  # with one identity in a split, every answer would be right
+    if (count := len(np.unique(groups))) < fewest * (len(shares) + 1):
         raise InputError(
             f"Cannot hold out {' and '.join(shares)}: the training rows of {manifest.source} have only "
             f"{count} distinct {'items' if unit == 'none' else f'values of {unit}'}. Add more, or set data.holdout."
         )
-    split[rows] = deal(groups, shares, np.random.default_rng(settings.split_seed))
+    split[rows] = deal(groups, shares, np.random.default_rng(settings.split_seed), fewest)
     for near, kept in combinations(("train", "val", "test"), 2) if _by_place(manifest, unit) else ():
         rows = np.flatnonzero(split == near)
-        twins = _twins(manifest, unit, rows, np.flatnonzero(split == kept), settings.positive_within)
+        radius = max(settings.positive_within, (settings.negative_beyond or 0) * (near == "train"))
+        twins = _twins(manifest, unit, rows, np.flatnonzero(split == kept), radius)
         split[rows[twins >= 0]] = UNUSED
     for name in ("train", "val"):
         if not (split == name).any():
-            raise InputError(f"No {name} rows lie further than data.positive_within from the held-out places.")
+            raise InputError(f"No {name} rows lie beyond the recipe's radii from the held-out places.")
     return replace(manifest, table=manifest.table.assign(split=split))
 
 
-def deal(groups: np.ndarray, shares: dict[str, float], rng: np.random.Generator) -> np.ndarray:
+def deal(groups: np.ndarray, shares: dict[str, float], rng: np.random.Generator, fewest: int = 1) -> np.ndarray:
     """A split for each row. Whole groups fill each share in random order, and the rest are `train`."""
     _, member, sizes = np.unique(groups, return_inverse=True, return_counts=True)
     order, split = rng.permutation(len(sizes)), np.full(len(sizes), "train", object)
     for at, (name, share) in enumerate(shares.items()):
         count = int(np.abs(sizes[order].cumsum() - share * len(groups)).argmin()) + 1
-        count = min(count, len(order) - (len(shares) - at))
+        count = min(max(count, fewest), len(order) - fewest * (len(shares) - at))
         split[order[:count]], order = name, order[count:]
     return split[member]
 

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
@@ -20,13 +21,16 @@ SEPARATORS = ",;\t"
 HEADER_WITHIN = 30  # lines
 
 
-def read_table(path: Path, known: Collection[str], renames: Mapping[str, str] | None = None) -> pd.DataFrame:
+def read_table(
+    path: Path, known: Collection[str], renames: Mapping[str, str] | None = None, usual: Mapping[str, str] | None = None
+) -> pd.DataFrame:
     """Read CSV, TSV, Parquet or JSON Lines, gzipped or not.
 
     Names are in lower case, cells are stripped, an empty cell is "", and blank rows are gone. The header is
     the early line that holds most of the `known` names. `renames` maps our names to the file's.
+    So does `usual`, but only where the file has such a column.
     """
-    renames = {_name(ours): _name(theirs) for ours, theirs in (renames or {}).items()}
+    renames, usual = ({_name(k): _name(v) for k, v in (names or {}).items()} for names in (renames, usual))
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in (".xlsx", ".xls", ".ods"):
         raise InputError(f"{path} is a spreadsheet. Save it as CSV, in UTF-8.")
@@ -38,7 +42,7 @@ def read_table(path: Path, known: Collection[str], renames: Mapping[str, str] | 
         elif suffix in (".jsonl", ".ndjson", ".json"):
             table = _json_lines(data.decode("utf-8-sig"), path)
         else:
-            table = _delimited(data.decode("utf-8-sig"), {*known, *renames.values()}, path)
+            table = _delimited(data.decode("utf-8-sig"), {*known, *renames.values(), *usual.values()}, path)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
@@ -53,6 +57,7 @@ def read_table(path: Path, known: Collection[str], renames: Mapping[str, str] | 
     table = table[(table != "").any(axis=1)].reset_index(drop=True)
     if table.empty:
         raise InputError(f"{path} has no rows.")
+    renames = {k: v for k, v in usual.items() if v in table and v not in renames.values()} | renames
     for ours, theirs in renames.items():
         if ours not in known:
             raise InputError(f"A column cannot be mapped to {ours!r}. {choices(ours, known)}")
@@ -85,7 +90,11 @@ def _delimited(text: str, known: set[str], path: Path) -> pd.DataFrame:
             f"{text.strip().splitlines()[0][:80]!r}. Other names can be mapped, as in --column query=question."
         )
     lines.seek(0)
-    reader = csv.reader(islice(lines, -skip, None), delimiter=separator, skipinitialspace=True, strict=True)
+    body = list(islice(lines, -skip, None))
+    if separator == "\t" and len({line.count("\t") for line in body if line.strip()}) == 1:
+        # Each line is a whole row, so a quotation mark is text unless it encloses its cell: TSV is seldom quoted.
+        body = ["\t".join(map(_quoted, line.rstrip("\r\n").split("\t"))) for line in body]
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
 
     def rows(width: int) -> Iterator[list[str]]:
         for cells in reader:
@@ -101,6 +110,10 @@ def _delimited(text: str, known: set[str], path: Path) -> pd.DataFrame:
     except csv.Error as error:
         hint = "" if "cells" in str(error) else ". Look for a stray quotation mark at or above it"
         raise InputError(f"{path}, line {reader.line_num - skip}: {error}{hint}.") from error
+
+
+def _quoted(cell: str) -> str:
+    return cell if '"' not in cell or re.fullmatch(r'"([^"]|"")*"', cell) else '"' + cell.replace('"', '""') + '"'
 
 
 def _json_lines(text: str, path: Path) -> pd.DataFrame:

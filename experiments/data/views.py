@@ -14,6 +14,7 @@ import numpy as np
 
 from hardneg.experiments.data.inputs import Inputs, Side
 from hardneg.experiments.data.manifest import Manifest
+from hardneg.miners import InputError
 
 KEEP_BYTES = 1 << 30  # a column that decodes to less than this stays in memory
 ABSENT = 0
@@ -46,6 +47,10 @@ class View:
     def present(self) -> np.ndarray:
         return self.content != ABSENT
 
+    def only(self, keep: np.ndarray) -> View:
+        """This view with the other rows' cells empty, so that they are not embedded."""
+        return replace(self, content=np.where(keep, self.content, ABSENT))
+
     def items(self, rows: Any, inputs: Inputs) -> Any:
         values = self.values[self.index[rows]]
         return values if self.decoded else [inputs.read(cell, self.side) for cell in values]
@@ -56,15 +61,15 @@ class View:
 
 
 def read_view(manifest: Manifest, side: Side, inputs: Inputs, progress: Progress = quiet) -> View:
-    codes, names = manifest.table[side].mask(manifest.table[side] == "").factorize()
-    if not len(names):
-        raise manifest.error(0, f"{side} is empty, as it is in every row.")
+    cells = manifest.table.assign(**{side: manifest.table.get(side, "")})[side]
+    (codes, names), folder = cells.mask(cells == "").factorize(), Path(manifest.source).absolute().parent
     if inputs.files:
-        folder = Path(manifest.source).absolute().parent
         values = np.array([str(folder / Path(name.replace("\\", "/")).expanduser()) for name in names], object)
         _, first_rows = np.unique(codes[codes >= 0], return_index=True)
         owners = np.flatnonzero(codes >= 0)[first_rows]
         hashes, items = _read_files(values, owners, manifest, side, inputs, progress)
+    elif len(names) and all("." in name and _is_file(str(folder / name)) for name in names[:5]):
+        raise InputError(f"{manifest.source}: {side} names files, such as {names[0]}, but this model reads text.")
     else:
         values, items = np.array(names, object), None
         hashes = [_hash(" ".join(unicodedata.normalize("NFC", text).casefold().split()).encode()) for text in values]
@@ -89,6 +94,8 @@ def _read_files(
     def read(at: int) -> tuple[int, np.ndarray]:
         try:
             return _hash(Path(paths[at]).read_bytes()), inputs.read(paths[at], side)
+        except InputError:
+            raise
         except Exception as error:  # decoders raise every kind
             raise manifest.error(rows[at], f"cannot read {paths[at]}: {error}") from error
 
@@ -107,7 +114,7 @@ def _read_files(
 def _is_file(path: str) -> bool:
     try:
         return Path(path).is_file()
-    except OSError:  # too long for a name
+    except (OSError, ValueError):  # no name at all
         return False
 
 

@@ -8,54 +8,65 @@ import numpy as np
 import pandas as pd
 
 from hardneg.experiments.data.dataset import Dataset
+from hardneg.experiments.data.inputs import Inputs, Preview
 from hardneg.miners import Embeddings
 
 Embed = Callable[[Dataset], Embeddings]
 Metrics = dict[str, float]
+Figure = tuple[str, Preview]  # a caption and a picture
 
 
 @dataclass(frozen=True)
 class Scores:
-    """A value of each metric for each scored query. `rows` says whose they are."""
+    """A value of each metric for each scored query. `rows` says whose they are, within the split.
+
+    On validation data, the highest value of the first metric picks the best weights. With `groups`, a mean is
+    the unweighted mean of the groups' means.
+    """
 
     rows: np.ndarray
     values: dict[str, np.ndarray]
+    groups: np.ndarray | None = None
 
     def mean(self, keep: Any = slice(None)) -> Metrics:
-        return {name: float(values[keep].mean()) for name, values in self.values.items()}
+        weights = None if self.groups is None else 1 / np.bincount(self.groups[keep])[self.groups[keep]]
+        return {name: float(np.average(values[keep], weights=weights)) for name, values in self.values.items()}
 
-    def by_slice(self, data: Dataset, columns: list[str]) -> dict[str, dict[str, Metrics]]:
+    def by_slice(self, rows: Dataset, columns: list[str]) -> dict[str, dict[str, Metrics]]:
         """For each column, each value's metrics and its number of queries."""
         slices = {}
         for column in columns:
-            groups = pd.Series(self.rows).groupby(data.manifest.column(column)[self.rows]).indices
-            slices[column] = {str(key): {"queries": len(at)} | self.mean(at) for key, at in groups.items()}
+            groups = pd.Series(self.rows).groupby(rows.manifest.column(column)[self.rows]).indices
+            slices[column] = {
+                str(key): {"queries": len(np.unique(self.rows[at]))} | self.mean(at) for key, at in groups.items()
+            }
         return slices
 
 
 class Evaluator:
-    """Has a match rule of its own, which no training setting changes."""
+    """Has a match rule of its own, which no training setting and no verdict changes. `data` holds every split."""
 
-    primary = "recall_at_1"  # on validation data, the highest picks the best weights
+    takes_maps = False  # whether a query's embedding is an [H, W, D] map
 
     def check(self, data: Dataset, split: str) -> None:
         """Refuse, before training, a split that cannot be scored."""
 
-    def score(self, data: Dataset, embed: Embed) -> Scores:
+    def score(self, data: Dataset, split: str, embed: Embed) -> Scores:
         raise NotImplementedError(f"{type(self).__name__} must define score().")
+
+    def illustrate(self, rows: Dataset, inputs: Inputs, embed: Embed) -> list[Figure]:
+        """Pictures of the test rows, for the report."""
+        return []
 
 
 def measure(evaluator: Evaluator, data: Dataset, slices: list[str], embed: Embed) -> dict[str, Any]:
     """The metrics of each held-out split, how many queries they cover, and the same by slice."""
     result: dict[str, Any] = {"queries": {}, "slices": {}}
-    for name in ("val", "test"):
-        if len(split := data.split(name)):
-            scores = evaluator.score(split, embed)
-            scored, asked = (
-                len(np.unique(scores.rows)),
-                int((split.manifest.column("role") != "gallery").sum()),
-            )
-            result[name] = scores.mean()
-            result["queries"][name] = {"scored": scored, "without_a_match": asked - scored}
-            result["slices"][name] = scores.by_slice(split, slices)
+    for split in ("val", "test"):
+        if len(rows := data.split(split)):
+            scores = evaluator.score(data, split, embed)
+            scored, asked = len(np.unique(scores.rows)), int((rows.manifest.column("role") != "gallery").sum())
+            result[split] = scores.mean()
+            result["queries"][split] = {"scored": scored, "without_a_match": asked - scored}
+            result["slices"][split] = scores.by_slice(rows, slices)
     return result

@@ -18,7 +18,10 @@ def feed(load: Callable[[int], Any], steps: int, hardware: Hardware, device: tor
         workers = min(8, (hardware.cpus_per_worker or os.cpu_count() or 1) - 1) if on_gpu else 0
     batches: Any = map(load, range(steps))
     if workers or on_gpu:
-        batches = DataLoader(_Steps(load, steps), None, num_workers=min(workers, steps), pin_memory=on_gpu)
+        processes = (
+            {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
+        )  # they share the data
+        batches = DataLoader(_Steps(load, steps), None, pin_memory=on_gpu, **processes)  # type: ignore[arg-type]
     return (_moved(batch, device) for batch in batches)
 
 

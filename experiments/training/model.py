@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.inputs import Inputs
 from hardneg.experiments.data.views import Progress, View, quiet
-from hardneg.experiments.recipe import Recipe
+from hardneg.experiments.recipe import Hardware, Recipe
 from hardneg.experiments.training.feed import feed
 from hardneg.experiments.training.peers import Peers
 from hardneg.miners import Embeddings, InputError
@@ -34,14 +34,15 @@ class Model(nn.Module):
         self.precision = _precision(recipe.hardware.precision, peers.device)
         self.to(peers.device)
 
-    def forward(self, queries: Any, references: Any, relations: Tensor) -> tuple[Loss, Tensor, Tensor | None]:
+    def forward(self, queries: Any, references: Any, relations: Tensor) -> tuple[Loss, list[Tensor]]:
         """Encode this worker's share of a batch, and score the whole batch. Also returns its embeddings."""
         share = self.peers.share(len(relations))
         whole = [
-            None if part is None else self.peers.gather(part[: share.stop - share.start], len(relations))
+            self.peers.gather(part[: share.stop - share.start], len(relations))
             for part in self._encode(queries, references)
+            if part is not None
         ]
-        return self.objective(*whole, relations), whole[0], whole[1]  # type: ignore[return-value]
+        return self.objective(whole[0], None if references is None else whole[1], relations), whole
 
     def embed(self, data: Dataset, progress: Progress = quiet) -> Embeddings:
         """Every row's embeddings, on every worker. Each worker encodes its share."""
@@ -84,22 +85,29 @@ class Model(nn.Module):
             progress(f"embedding the {view.side} column", step + 1, len(batches))
 
     def try_on(self, data: Dataset) -> None:
-        """Encode a few rows, so that an encoder that does not fit its inputs is refused before Ray starts."""
+        """Encode a few rows: an encoder that does not fit its inputs is refused, and lazy layers take shape."""
         name, few = self.recipe.encoder["use"], data[np.arange(min(2, len(data)))]
-        if not any(parameter.requires_grad for parameter in self.parameters()):
+        if not any(parameter.requires_grad for parameter in self.towers.parameters()):
             raise InputError(f"The encoder {name} has no parameters to train.")
+        if odd := [key for key, value in self.state_dict().items() if not isinstance(value, Tensor)]:
+            raise InputError(f"A checkpoint holds tensors only, but {odd[0]} of the encoder {name} is none.")
         shapes = [tuple(self._try_view(view, name).shape) for view in few.views]
-        if any(shape[:1] != (len(few),) or len(shape) != 2 for shape in shapes) or shapes[0] != shapes[-1]:
+        axes = [4 if self.objective.takes_maps else 2, 2]
+        if [(len(s), s[:1], s[-1:]) for s in shapes] != [(n, (len(few),), shapes[0][-1:]) for n in axes[: len(shapes)]]:
+            wanted = "an [H, W, D] map per query and a vector per reference" if axes[0] == 4 else "one vector per item"
             got = " and ".join(map(str, shapes))
-            raise InputError(f"The encoder {name} must give one vector per item, but {len(few)} items gave {got}.")
+            raise InputError(f"The encoder {name} must give {wanted}, but {len(few)} items gave {got}.")
         self.embed_share(few)
 
     def _try_view(self, view: View, name: str) -> Tensor:
-        inputs = self.inputs.collate(view.items(slice(None), self.inputs), view.side)
+        items = view.items(slice(None), self.inputs)
+        (inputs,) = feed(
+            lambda _: self.inputs.collate(items, view.side), 1, Hardware(loader_workers=0), self.peers.device
+        )
         try:
             with torch.no_grad():
                 pair = self.eval().towers(*((inputs, None) if view.side == "query" else (None, inputs)))
-        except (RuntimeError, AssertionError, TypeError) as error:
+        except (RuntimeError, AssertionError, TypeError, ValueError) as error:
             given = tuple(inputs.shape) if isinstance(inputs, Tensor) else type(inputs).__name__
             raise InputError(f"The encoder {name} fails on {view.side} inputs of {given}: {error}") from error
         output = pair[view.side == "reference"]

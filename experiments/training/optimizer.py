@@ -15,7 +15,7 @@ def rate_at(settings: recipe.Optimizer, start: float, end: float) -> float:
         return settings.lr * end / settings.warmup
     if settings.decay == "cosine":
         return settings.lr * (1 + math.cos(math.pi * max(0, start - settings.warmup) / (1 - settings.warmup))) / 2
-    return settings.lr
+    return settings.lr * (0.1 if settings.decay == "step" and start >= settings.step_at else 1)
 
 
 class Optimizer:

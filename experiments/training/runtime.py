@@ -4,12 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from hardneg.experiments.data.views import Progress, quiet
 from hardneg.experiments.job import Job
 from hardneg.experiments.training.peers import Peers
 from hardneg.experiments.training.table import Table
+from hardneg.miners import InputError
 
-Record = dict[str, Any]  # an epoch's `epoch`, `stage` and `metrics`
+Record = dict[str, Any]  # an epoch's `epoch`, `stage`, `best_epoch`, `warning` and `metrics`
 
 
 def _ignore(record: Record) -> None:
@@ -29,5 +32,7 @@ class Runtime:
     def in_process(
         cls, job: Job, progress: Progress = quiet, on_epoch: Callable[[Record], None] = _ignore
     ) -> "Runtime":
-        table = Table(job.recipe.build("planner"), job.relations(), job.recipe.seed)
+        if job.recipe.hardware.gpus_per_worker and not torch.cuda.is_available():
+            raise InputError("hardware.gpus_per_worker asks for a GPU, but this machine has none.")
+        table = Table(*job.table_arguments())
         return cls(Peers.alone(job.recipe.hardware.gpus_per_worker != 0), table, progress, on_epoch)

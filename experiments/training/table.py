@@ -1,11 +1,11 @@
 """The global embedding table, which hands out hard batches. On Ray, an actor holds it."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from hardneg.miners import Epoch, Planner, Relations
+from hardneg.miners import Embeddings, Epoch, Metric, Planner
 
 
 class IncompleteTable(RuntimeError):
@@ -31,10 +31,8 @@ class _Shards:
         starts = sorted(self.shards) if version == self.version else []
         ends = [start + len(self.shards[start]) for start in starts]
         if [*starts, self.size] != [0, *ends]:
-            raise IncompleteTable(
-                f"The table holds {self.name} for rows {list(zip(starts, ends, strict=True))} "
-                f"of {self.size} at version {version}."
-            )
+            held = list(zip(starts, ends, strict=True))
+            raise IncompleteTable(f"The table holds {self.name} for rows {held} of {self.size} at version {version}.")
         if len(starts) > 1:
             self.shards = {0: np.concatenate([self.shards[start] for start in starts])}
         return self.shards[0]
@@ -43,10 +41,11 @@ class _Shards:
 class Table:
     """A cache that the workers can rebuild. Every call may be repeated, and no read mixes versions."""
 
-    def __init__(self, planner: Planner, relations: Relations, seed: int) -> None:
-        self._planner, self._relations, self._seed = planner, relations, seed
-        self._embeddings = _Shards(len(relations), "embeddings")
-        self._neighbours = _Shards(len(relations), "neighbours")
+    def __init__(self, planner: Planner, first: Epoch, metric: Metric) -> None:
+        self._planner, self._first, self._metric = planner, first, metric
+        self._embeddings, self._lists, self._neighbours = (
+            _Shards(len(first.relations), name) for name in ("embeddings", "lists", "neighbours")
+        )
         self._planned: tuple[Hashable, list[np.ndarray]] = None, []
 
     def write_embeddings(self, version: Hashable, start: int, vectors: np.ndarray) -> None:
@@ -56,16 +55,26 @@ class Table:
     def embeddings(self, version: Hashable) -> np.ndarray:
         return self._embeddings.whole(version)
 
-    def write_neighbours(self, version: Hashable, start: int, lists: np.ndarray) -> None:
-        self._neighbours.write(version, start, lists)
+    def write_lists(self, version: Hashable, start: int, lists: np.ndarray) -> None:
+        self._lists.write(version, start, lists)
 
-    def neighbours(self, version: Hashable) -> np.ndarray:
+    def settle(self, epoch: int, batch_size: int, version: Hashable) -> np.ndarray:
+        """The neighbours that the planner makes of every worker's lists."""
+        if self._neighbours.version != version:
+            whole, lists = self.embeddings(version), self._lists.whole(version)
+            table = Embeddings(whole[:, 0], whole[:, -1], self._metric)
+            self.write_neighbours(version, self._planner.settle(self._epoch(epoch, batch_size), table, lists))
         return self._neighbours.whole(version)
+
+    def write_neighbours(self, version: Hashable, neighbours: np.ndarray) -> None:
+        self._neighbours.write(version, 0, neighbours)
 
     def plan(self, epoch: int, batch_size: int, version: Hashable) -> list[np.ndarray]:
         """The epoch's batches, from that version's neighbours or, with None, from none."""
         if self._planned[0] != (epoch, batch_size, version):
-            neighbours = None if version is None else self.neighbours(version)
-            batches = self._planner.plan(Epoch(epoch, batch_size, self._relations, self._seed), neighbours)
-            self._planned = (epoch, batch_size, version), batches
+            neighbours = None if version is None else self._neighbours.whole(version)
+            self._planned = (epoch, batch_size, version), self._planner.plan(self._epoch(epoch, batch_size), neighbours)
         return self._planned[1]
+
+    def _epoch(self, number: int, batch_size: int) -> Epoch:
+        return replace(self._first, number=number, batch_size=batch_size)

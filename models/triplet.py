@@ -1,0 +1,102 @@
+"""The triplet loss, on batch-hard, semi-hard or random triplets."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from hardneg.miners import NEGATIVE, POSITIVE, InputError, batch_hard, random_triplets, semi_hard
+from hardneg.miners.triplets import Triplets, relation_block
+from hardneg.models.objective import Loss, Objective, at_least_float32, mean_where
+
+WATCH_EVERY = 100  # steps; looking at a statistic waits for the GPU
+
+
+class CollapseWarning(UserWarning):
+    """The embeddings of a batch are nearly one point."""
+
+
+class Triplet(Objective):
+    """[d(a, p) − d(a, n) + margin]₊, averaged over the triplets where it is above 0 (MinkLoc3D, arXiv:2011.04530).
+
+    Args:
+        margin: also the width of the semi-hard band.
+        mining: how each batch's triplets are chosen.
+        swap: use d(p, n) if it is smaller than d(a, n), and (p, n) is itself a negative pair.
+        normalize: put the embeddings on the unit sphere first.
+        per_pair: the most semi-hard negatives for one positive pair.
+
+    >>> from hardneg.miners import Relations
+    >>> points = torch.tensor([0, 1, 1.5, 2.5, 9, 9.1])[:, None]
+    >>> loss = Triplet()(points, None, Relations(6, labels=list("aabbcc")).among(range(6)))
+    >>> round(float(loss.value), 3), round(float(loss.statistics["active"]), 3)
+    (0.7, 0.667)
+    """
+
+    counts_active = True
+
+    def __init__(
+        self,
+        margin: float = 0.2,
+        mining: Literal["batch-hard", "semi-hard", "random"] = "batch-hard",
+        swap: bool = True,
+        normalize: bool = False,
+        per_pair: int = 1,
+    ) -> None:
+        super().__init__()
+        if not margin > 0 or per_pair < 1:
+            raise InputError(f"margin ({margin}) must be above 0, and per_pair ({per_pair}) at least 1.")
+        if mining not in ("batch-hard", "semi-hard", "random"):
+            raise InputError(f"mining must be batch-hard, semi-hard or random, not {mining!r}.")
+        self.margin, self.mining, self.swap, self.per_pair = margin, mining, swap, per_pair
+        self.metric, self.calls = "cosine" if normalize else "euclidean", 0
+
+    def forward(self, queries: Tensor, references: Tensor | None, relations: Any) -> Loss:
+        block, left = relation_block(relations, queries), self._prepared(queries)
+        right = left if references is None else self._prepared(references)
+        a, p, n = self._mine(left, block, right)
+        anchor, positive, negative = left.index_select(0, a), right.index_select(0, p), right.index_select(0, n)
+        near, far = (anchor - positive).norm(dim=1), (anchor - negative).norm(dim=1)
+        if self.swap:
+            across = (positive - negative).norm(dim=1)
+            far = torch.where((across < far) & (block[p, n] == NEGATIVE), across, far)
+        losses = (near - far + self.margin).relu()
+
+        count, points = max(1, len(a)), left.detach()
+        anchors = torch.tensor(len(a), device=block.device)
+        statistics = {
+            "active": (losses > 0).sum() / count,
+            "hardness": -far.detach().sum() / count,
+            "positive_score": -near.detach().sum() / count,
+            "spread": (points - points.mean(dim=0)).norm(dim=1).mean(),
+        }
+        if self.mining == "semi-hard":
+            anchors = ((block == POSITIVE).sum(dim=1) * (block == NEGATIVE).any(dim=1)).sum()
+            statistics["empty_band"] = 1 - len((a * len(block) + p).unique()) / anchors.clamp(min=1)
+        if self.calls % WATCH_EVERY == 0 and (warning := self.diagnose({"spread": float(statistics["spread"])})):
+            warnings.warn(warning, CollapseWarning, stacklevel=4)
+        self.calls += 1
+        return Loss(mean_where(losses, losses > 0), anchors, statistics)
+
+    def diagnose(self, statistics: Mapping[str, float]) -> str | None:
+        if statistics["spread"] >= self.margin / 20:
+            return None
+        return (
+            f"The embeddings have collapsed: they lie {statistics['spread']:.2g} from their mean, and the margin is "
+            f"{self.margin:g}. Try smaller batches, semi-hard mining, or a lower learning rate."
+        )
+
+    def _prepared(self, embeddings: Tensor) -> Tensor:
+        embeddings = at_least_float32(embeddings)
+        return torch.nn.functional.normalize(embeddings) if self.metric == "cosine" else embeddings
+
+    def _mine(self, left: Tensor, block: Tensor, right: Tensor) -> Triplets:
+        if self.mining == "semi-hard":
+            return semi_hard(left, block, right, self.margin, self.per_pair, self.generator)
+        return (
+            batch_hard(left, block, right)
+            if self.mining == "batch-hard"
+            else random_triplets(left, block, self.generator)
+        )
