@@ -17,6 +17,7 @@ def main(turns: Path, out: Path) -> None:
     parts = []
     for split, count in DIALOGS.items():
         table = pd.read_csv(turns / f"{split}.csv.gz", dtype=str, keep_default_na=False)
+        table = table[(table["question"] != "") & (table["answer"] != "")]
         table = table[table["dialog"].isin(table["dialog"].drop_duplicates().sample(count, random_state=0))]
         parts.append(table.assign(split=split, dialog=f"{split}/" + table["dialog"]))
     table = pd.concat(parts).rename(columns={"question": "query", "answer": "reference", "acts": "label"})
