@@ -21,6 +21,7 @@ def write_lists(settings: Data, candidates: Candidates, storage: Storage, overwr
     storage.refuse_to_replace([f"{split}.json" for split in SPLITS], overwrite)
     data = Dataset.load(settings, Texts(), strict=False)
     settings = settings.model_copy(update={"holdout": "dialog" if "dialog" in data.manifest else "none"})
+    splits.refuse_leaks(data.manifest, settings)
     data = data.with_columns(split=splits.with_splits(data.manifest, settings, data.queries.content).column("split"))
     for split in SPLITS:
         candidates.check(data, split)

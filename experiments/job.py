@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -26,6 +27,8 @@ class Job:
     digest: str
     slices: list[str]
     verdicts: pd.DataFrame | None
+    # A sweep's trial may be stopped early, and never sees test data. A comparison's scores it at each best epoch.
+    purpose: Literal["train", "sweep", "compare"] = "train"
 
     @classmethod
     def prepare(cls, recipe: Recipe, run: Run, progress: Progress = quiet) -> "Job":
@@ -53,8 +56,14 @@ class Job:
         train = self.data.split("train")
         for view in train.views:
             train.manifest.refuse(~view.present, f"a training row needs a {view.side}.")
+        evaluator = self.recipe.build("evaluator")
         for split in ("val", "test"):
-            self.recipe.build("evaluator").check(self.data, split)
+            evaluator.check(self.data, split)
+        self.check_settings()
+        Model(self.recipe).try_on(train)
+
+    def check_settings(self) -> None:
+        """The quick part of `check`."""
         if self.data.references is None and not self.recipe.shared_encoder:
             raise InputError("The manifest has no reference column, so set shared_encoder=true.")
         if self.data.references is None and self.recipe.batch_size < 4:
@@ -63,7 +72,6 @@ class Job:
         if self.data.manifest.places is None and (settings.positive_within or settings.negative_beyond):
             raise InputError(f"The recipe sets a radius, but {self.data.manifest.source} has no positions.")
         self.recipe.build("planner").check(self.first_epoch())
-        Model(self.recipe).try_on(train)
 
     def first_epoch(self) -> Epoch:
         """Its relations are among the training rows, which are all that a planner or an objective ever sees."""

@@ -29,15 +29,12 @@ class Request:
     layers: list[Layer]
 
     @classmethod
-    def parse(cls, recipe: str, overrides: Sequence[str] = ()) -> "Request":
-        layer = {}
-        for override in overrides:
-            key, equals, value = override.partition("=")
-            if not equals or not key.strip():
-                raise InputError(f"An override is written key=value, as in epochs=3, not {override!r}.")
-            layer[key.strip()] = _value(value, override)
-        base, layers = _layers_of(recipe, Path(), seen=())
-        return cls(base, [*layers, _anchored(flatten(layer), Path())])
+    def parse(cls, recipe: str, overrides: Sequence[str] = (), folder: Path = Path()) -> "Request":
+        return cls(*_layers_of(recipe, folder, seen=())).plus(flatten(parse_overrides(overrides)))
+
+    def plus(self, layer: Layer, folder: Path = Path()) -> "Request":
+        """With more overrides, whose paths are relative to `folder`."""
+        return Request(self.base, [*self.layers, _anchored(layer, folder)])
 
     def recipe(self) -> Recipe:
         return Recipe.resolve(apply({}, *_built_in_layers(self.base), *self.layers))
@@ -58,6 +55,16 @@ class Request:
                     "Choose another --out, or repeat the first command."
                 )
         return Recipe.resolve(apply(settings, {k: v for k, v in asked.items() if k.startswith(FREE_ON_RESUME)}))
+
+
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    given = {}
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"An override is written key=value, as in epochs=3, not {override!r}.")
+        given[key.strip()] = _value(value, override)
+    return given
 
 
 def apply(settings: dict[str, Any], *layers: Layer) -> dict[str, Any]:

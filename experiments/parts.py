@@ -55,11 +55,15 @@ BASES = {
 }
 
 
+class SettingError(InputError):
+    """An unknown key, or a value that is wrong whatever the others are."""
+
+
 def find(kind: str, use: Any) -> type:
     """The class that `use` names."""
     path = BUILT_IN[kind].get(str(use), str(use))
     if not all(word.isidentifier() for word in path.replace(":", ".", 1).split(".")) or ":" not in path:
-        raise InputError(
+        raise SettingError(
             f"Unknown {kind}.use {use!r}. {choices(str(use), BUILT_IN[kind])} Your own is written module:Class."
         )
     if use not in BUILT_IN[kind] and str(Path.cwd()) not in sys.path:
@@ -67,9 +71,9 @@ def find(kind: str, use: Any) -> type:
     try:
         found = _imported(path)
     except (ImportError, AttributeError) as error:
-        raise InputError(f"{kind}.use: cannot import {path}: {error}.") from error
+        raise SettingError(f"{kind}.use: cannot import {path}: {error}.") from error
     if not (isinstance(found, type) and issubclass(found, _imported(BASES[kind]))):
-        raise InputError(f"{kind}.use: {path} must be a subclass of {BASES[kind].replace(':', '.')}.")
+        raise SettingError(f"{kind}.use: {path} must be a subclass of {BASES[kind].replace(':', '.')}.")
     return found
 
 
@@ -100,12 +104,12 @@ def explain(error: ValidationError, known: list[str], section: str = "") -> Inpu
     steps = [step for step in (section, *map(str, problem["loc"])) if step]
     if problem["type"] == "extra_forbidden":
         beside = [key for key in known if key.split(".")[:-1] == steps[:-1]]
-        return InputError(f"Unknown key {'.'.join(steps)}. {choices('.'.join(steps), beside)}")
+        return SettingError(f"Unknown key {'.'.join(steps)}. {choices('.'.join(steps), beside)}")
     while len(steps) > 1 and ".".join(steps) not in known:  # drop the names of a union's members
         steps.pop()
     if problem["type"] == "missing" and len(steps) == len(problem["loc"]) + bool(section):
-        return InputError(f"{'.'.join(steps)} is required.")
-    return InputError(f"{'.'.join(steps)}: {problem['msg']}, not {problem['input']!r}.")
+        return SettingError(f"{'.'.join(steps)} is required.")
+    return SettingError(f"{'.'.join(steps)}: {problem['msg']}, not {problem['input']!r}.")
 
 
 def with_nones(settings: dict[str, Any], optional: list[str]) -> dict[str, Any]:

@@ -116,7 +116,7 @@ class Recipe(Section):
                 f"Of the objective {self.objective['use']} and the evaluator {self.evaluator['use']}, one takes a map "
                 "for each query and the other a vector. soft-thresholds goes with localization."
             )
-        if objective.takes_maps and any(map(planner.refreshes, range(1, self.epochs + 1))):
+        if objective.takes_maps and planner.first_refresh():
             raise InputError(f"The planner {self.planner['use']} searches vectors, not maps. Set planner.use=random.")
         if self.data.otherwise == "unknown" and not self.data.verdicts:
             raise InputError(

@@ -19,6 +19,7 @@ from hardneg.miners import InputError
 FORMAT = 1  # of run.json, recipe.yaml, the Parquet tables and result.json
 RECORD, RECIPE, SPLITS = "run.json", "recipe.yaml", "splits.parquet"
 VERDICTS = "verdicts.parquet"
+STOP = "stopped"  # an empty file, by which a sweep ends a trial early
 CHECKPOINTS, WEIGHTS, REPORT, RESULT = "checkpoints", "weights.safetensors", "report.html", "result.json"
 
 
@@ -29,6 +30,16 @@ def refuse_newer(found: Any, known: int, what: str) -> None:
 
 def to_json(value: Any) -> bytes:
     return json.dumps(value, indent=2, allow_nan=False).encode() + b"\n"
+
+
+def read_json(storage: Storage, name: str, newest_format: int) -> dict[str, Any]:
+    try:
+        content = json.loads(storage.read(name))
+        found = content["format"]
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+        raise InputError(f"{storage}/{name} is damaged, or is not hardneg's.") from error
+    refuse_newer(found, newest_format, f"{storage}/{name}")
+    return content
 
 
 @dataclass(frozen=True)
@@ -54,12 +65,16 @@ class Run:
     def finished(self) -> bool:
         return RESULT in self.storage.names()
 
+    @property
+    def stopped(self) -> bool:
+        return STOP in self.storage.names()
+
     def refuse_to_overwrite(self) -> None:
         taken = {RECIPE, SPLITS, VERDICTS, CHECKPOINTS, WEIGHTS, REPORT, RESULT} & set(self.storage.names())
         if taken and not self.started:
             raise InputError(f"{self} is no run, but holds {', '.join(sorted(taken))}. Choose another --out.")
         if self.started:
-            self._json(RECORD)  # refuses another program's run.json
+            read_json(self.storage, RECORD, FORMAT)  # refuses another program's run.json
 
     def start(self, data: Dataset, digest: str, verdicts: pd.DataFrame | None) -> None:
         """Write what a resume is checked against. The record goes first, to claim the folder."""
@@ -80,13 +95,13 @@ class Run:
 
     @property
     def record(self) -> dict[str, Any]:
-        return self._json(RECORD)
+        return read_json(self.storage, RECORD, FORMAT)
 
     def result(self) -> dict[str, Any]:
-        return self._json(RESULT)
+        return read_json(self.storage, RESULT, FORMAT)
 
     def recipe(self) -> Recipe:
-        self._json(RECORD)  # refuses a newer format
+        read_json(self.storage, RECORD, FORMAT)  # refuses a newer format
         return Recipe.resolve(parse_yaml(self.storage.read(RECIPE), f"{self}/{RECIPE}"))
 
     def splits(self) -> pd.DataFrame:
@@ -102,12 +117,3 @@ class Run:
             return pd.read_parquet(io.BytesIO(self.storage.read(name)))
         except (ArrowException, OSError) as error:
             raise InputError(f"{self}/{name} is damaged.") from error
-
-    def _json(self, name: str) -> dict[str, Any]:
-        try:
-            content = json.loads(self.storage.read(name))
-            found = content["format"]
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-            raise InputError(f"{self}/{name} is damaged, or is not hardneg's.") from error
-        refuse_newer(found, FORMAT, f"{self}/{name}")
-        return content

@@ -63,6 +63,10 @@ class Storage:
         system, root = self.root
         return Path(root) if isinstance(system, fs.LocalFileSystem) else None
 
+    def inside(self, name: str) -> "Storage":
+        place, mark, options = self.location.partition("?") if "://" in self.location else (self.location, "", "")
+        return Storage(f"{place.rstrip('/')}/{name}{mark}{options}")
+
     def on_disk(self) -> Path:
         if self.local is None:
             raise InputError(f"This command needs a folder on a disk, not {self}.")

@@ -54,7 +54,7 @@ class Assignment(Planner):
 
     Args:
         noise: a factor on `noise_at`, which is stretched over the run.
-        refresh_every: how many epochs one set of scores serves. No pair recurs within them.
+        refresh_every: how many epochs one set of scores serves. None repeats an earlier one's pair.
     """
 
     noise: float = 1.0

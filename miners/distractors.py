@@ -50,6 +50,7 @@ class Distractors:
         self.vectors, self.answers, self.relations, self.pool = vectors, encode(answers), relations, np.asarray(pool)
         _, first, counts = np.unique(self.answers[self.pool], return_index=True, return_counts=True)
         self.by_popularity = self.pool[first[np.lexsort((first, -counts))]]
+        self._barred: dict[int, np.ndarray] = {}
         # Equal questions are searched once, however often they were asked.
         questions = relations.contents.queries[self.pool]
         order = np.argsort(questions, kind="stable")
@@ -100,8 +101,9 @@ class Distractors:
         yield rng.permutation(self.pool)
 
     def _wrong(self, row: int, offered: np.ndarray) -> np.ndarray:
-        """`offered`, in order, with each answer once, and without any answer that is offered as no negative."""
-        answers = self.answers[offered]
-        barred = np.append(answers[self.relations.between(row, offered) != NEGATIVE], self.answers[row])
-        first = np.sort(np.unique(answers, return_index=True)[1])
-        return offered[first[~np.isin(answers[first], barred)]]
+        """`offered`, in order, with each answer once, less the answers of every row that is no negative of `row`."""
+        if row not in self._barred:
+            doubtful = self.pool[self.relations.between(row, self.pool) != NEGATIVE]
+            self._barred[row] = np.unique(self.answers[np.append(doubtful, row)])
+        first = np.sort(np.unique(self.answers[offered], return_index=True)[1])
+        return offered[first[~np.isin(self.answers[offered[first]], self._barred[row])]]

@@ -4,7 +4,7 @@ import numpy as np
 
 from hardneg.miners.errors import InputError
 from hardneg.miners.positives import sample_positives
-from hardneg.miners.relations import Relations
+from hardneg.miners.relations import NEGATIVE, Relations
 from hardneg.miners.warmth import Warmth
 
 PARTNERS = 32  # an item's partner is drawn from a fresh sample of this many of its positives
@@ -39,6 +39,9 @@ def pack(
     lists = np.empty((size, 0), np.int32) if neighbours is None else np.require(neighbours, np.int32, ["C", "W"])
     if lists.ndim != 2 or len(lists) != size or lists.max(initial=-1) >= size:
         raise InputError(f"neighbours must hold a list of rows for each of the {size} rows.")
+    if relations.otherwise != NEGATIVE:  # negatives are then too rare to meet by chance
+        k = k or max(1, batch_size // 4)
+        lists = _with_reviewed(lists, relations, k, rng)
     k = lists.shape[1] if k is None else k
     if relations.two_views:
         partners, groups, width = np.empty((size, 0), np.int32), relations.contents.references, 1
@@ -50,6 +53,8 @@ def pack(
         queue = rng.permutation(np.flatnonzero(partners[:, 0] >= 0))
         if not len(queue):
             raise InputError("No row has a positive: give a reference, a shared label, or a positive radius.")
+    if relations.otherwise != NEGATIVE:
+        queue = queue[np.argsort(lists[queue, 0] < 0, kind="stable")]
     places = -(-batch_size // width)
     shares = np.bincount(groups[queue], minlength=groups.max() + 1) * places / len(queue)  # of one batch
     caps = np.where(shares > 1, np.ceil(shares + np.sqrt(shares)), 1).clip(max=max(1, places - 1)).astype(np.int64)
@@ -60,6 +65,17 @@ def pack(
     if len(batches) > 1 and len(batches[-1]) < min(smallest or batch_size, batch_size):
         batches.pop()
     return [batches[at] for at in rng.permutation(len(batches))]  # else hardness would fade through the epoch
+
+
+def _with_reviewed(lists: np.ndarray, relations: Relations, k: int, rng: np.random.Generator) -> np.ndarray:
+    """`lists`, where each empty one is replaced by up to `k` of the row's reviewed negatives."""
+    lists = np.pad(lists, [(0, 0), (0, max(0, k - lists.shape[1]))], constant_values=-1)
+    pairs = rng.permutation(relations.verdicts.pairs[relations.verdicts.answers == NEGATIVE])
+    rows, others = pairs[np.argsort(pairs[:, 0], kind="stable")].T
+    place = np.arange(len(rows)) - np.searchsorted(rows, rows)
+    keep = (lists[rows, 0] < 0) & (place < k)
+    lists[rows[keep], place[keep]] = others[keep]
+    return lists
 
 
 def _fill(

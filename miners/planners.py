@@ -55,6 +55,10 @@ class Planner:
         """Whether new lists are due before this epoch."""
         return False
 
+    def first_refresh(self) -> int | None:
+        """The first epoch whose batches come from embeddings, if there is one."""
+        return next(filter(self.refreshes, range(1, 10_000)), None)
+
     def search(self, epoch: Epoch, table: Embeddings, rows: np.ndarray) -> np.ndarray:
         """A list of negatives for each of `rows`, as int32 padded with -1."""
         raise NotImplementedError(f"{type(self).__name__} refreshes, so it must define search().")

@@ -21,7 +21,8 @@ def question_vectors(questions: Iterable[str], source: str = DEFAULT_WORDS) -> n
     is_file = Path(source).is_file() or source.endswith(FILE_SUFFIXES)
     vectors = _from_file(Path(source), set(wanted)) if is_file else _from_model(source, wanted)
     zeros = np.zeros_like(next(iter(vectors.values())))
-    return np.stack([question_vector(np.array([vectors.get(w, zeros) for w in words] or [zeros])) for words in split])
+    rows = (question_vector(np.array([vectors.get(word, zeros) for word in words] or [zeros])) for words in split)
+    return np.fromiter(rows, np.dtype((np.float32, 4 * len(zeros))), len(split))
 
 
 def _from_model(name: str, words: list[str]) -> dict[str, np.ndarray]:

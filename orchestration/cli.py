@@ -19,12 +19,16 @@ if TYPE_CHECKING:
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 RECIPES = "earth, glyphs, images, text, sample4geo, minkloc3d, lvs, avsd, lap, semi-hard"
+SWEEPS = "earth-dss, glyphs-margin, minkloc3d-radii, lvs-thresholds, lap-noise"
 
 Columns = Annotated[
     list[str] | None,
     Option("--column", metavar="OURS=YOURS", help="Map a column's name, as in query=question. May be repeated."),
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace files that exist.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="As in planner.k=16.")]
+Out = Annotated[str | None, Option(metavar="DIR", help="A path or URI. Give it again to resume.")]
+RecipeName = Annotated[str, Argument(help=f"A YAML file, or one of: {RECIPES}.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -36,12 +40,9 @@ def hardneg(version: Annotated[bool, Option("--version", help="Print the version
 
 @app.command()
 def train(
-    recipe: Annotated[
-        str,
-        Argument(help=f"A YAML file, or one of: {RECIPES}."),
-    ],
-    overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="As in planner.k=16.")] = None,
-    out: Annotated[str | None, Option(metavar="DIR", help="A path or URI. Give it again to resume.")] = None,
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    out: Out = None,
     workers: Annotated[
         int | None, Option(min=0, metavar="N", help="0 runs without Ray. By default, one per GPU, or 1.")
     ] = None,
@@ -52,8 +53,46 @@ def train(
         from hardneg.experiments.overrides import Request
         from hardneg.orchestration.train import train
 
-        mapped = [f"data.columns.{ours}={theirs!r}" for ours, theirs in _columns(column).items()]
-        train(Request.parse(recipe, [*(overrides or []), *mapped]), out, workers, display)
+        train(Request.parse(recipe, _with_columns(overrides, column)), out, workers, display)
+
+
+@app.command()
+def sweep(
+    sweep: Annotated[str, Argument(help=f"A YAML file, or one of: {SWEEPS}.")],
+    overrides: Overrides = None,
+    out: Out = None,
+    workers: Annotated[int | None, Option(min=1, metavar="N", help="For each trial. By default, the sweep's.")] = None,
+    column: Columns = None,
+) -> None:
+    """Search for a recipe's best settings, on Ray Tune."""
+    with _command() as display:
+        from hardneg.experiments.studies.sweep import Sweep
+        from hardneg.orchestration.sweep import run_sweep
+
+        given = _with_columns(overrides, column) + ([f"workers={workers}"] if workers else [])
+        run_sweep(Sweep.parse(sweep, given), out, display)
+
+
+@app.command()
+def compare(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    variant: Annotated[
+        list[str] | None, Option(metavar="'KEY=VALUE ...'", help="Another way to run it. May be repeated.")
+    ] = None,
+    seeds: Annotated[int, Option(min=2, max=1000, metavar="N", help="How many, from the recipe's seed on.")] = 3,
+    out: Out = None,
+    workers: Annotated[int, Option(min=1, metavar="N", help="For each run.")] = 1,
+    column: Columns = None,
+) -> None:
+    """Measure a recipe, and any variants, against its baseline."""
+    with _command() as display:
+        from hardneg.experiments.overrides import Request
+        from hardneg.experiments.studies.comparison import Comparison
+        from hardneg.orchestration.compare import run_comparison
+
+        request = Request.parse(recipe, _with_columns(overrides, column))
+        run_comparison(Comparison.parse(request, variant or [], seeds), out, workers, display)
 
 
 @app.command()
@@ -131,6 +170,8 @@ def import_(
 
         imported, (manifest, recipe) = run_import(layout, folder.expanduser(), Storage(out or folder), overwrite)
         display.say(f"Wrote {len(imported.rows):,} rows to {manifest}")
+        for note in imported.notes:
+            display.say(note)
         if imported.missing:
             display.say(
                 f"Left out {len(imported.missing):,} rows whose files are missing, such as {imported.missing[0]}"
@@ -179,6 +220,10 @@ def _errors() -> Iterator[None]:
 def _stop(message: str, status: int) -> NoReturn:
     print(message, file=sys.stderr)
     raise typer.Exit(status)
+
+
+def _with_columns(overrides: list[str] | None, pairs: list[str] | None) -> list[str]:
+    return [*(overrides or []), *(f"data.columns.{ours}={theirs!r}" for ours, theirs in _columns(pairs).items())]
 
 
 def _columns(pairs: list[str] | None) -> dict[str, str]:

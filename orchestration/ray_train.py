@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from threading import Thread
+from threading import Thread, current_thread, main_thread
 from typing import Any, cast
 from uuid import uuid4
 
@@ -29,16 +29,20 @@ from hardneg.experiments.training.table import Table
 from hardneg.miners import InputError
 from hardneg.orchestration.cluster import Cluster
 from hardneg.orchestration.errors import WorkerError
-from hardneg.orchestration.sizing import Workers, size
+from hardneg.orchestration.sizing import MOST_CPUS, Node, Workers, size
 from hardneg.orchestration.table_actor import RemoteTable
 
 RAYS_OWN = ".ray"  # Ray Train's bookkeeping, in the run's folder while it trains
 START_ATTEMPTS = 30  # of a minute each, on a cluster that is busy or growing
 
 
+def live_nodes() -> list[Node]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
 def fit_workers(job: Job, asked: int | None, cluster: Cluster, say: Callable[[str], None]) -> Workers:
     """Size the workers, and refuse them if the cluster can never hold them."""
-    hardware, nodes = job.recipe.hardware, [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    hardware, nodes = job.recipe.hardware, live_nodes()
     workers = size(asked, hardware, job.recipe.batch_size, nodes, cluster.private)
     if shortfall := workers.shortfall(nodes):
         if cluster.private or not hardware.autoscaling:
@@ -53,12 +57,20 @@ def fit_workers(job: Job, asked: int | None, cluster: Cluster, say: Callable[[st
     return workers
 
 
+def fit_trials(job: Job, asked: int, cluster: Cluster, say: Callable[[str], None]) -> tuple[Workers, int]:
+    """Each trial's workers, and how many trials the cluster holds at once. Many narrow trials beat few wide ones."""
+    workers, nodes = fit_workers(job, asked, cluster, say), live_nodes()
+    if job.recipe.hardware.cpus_per_worker is None:
+        most = replace(workers, cpus=1).room(nodes)
+        workers = replace(replace(workers, count=most).fitted(nodes, MOST_CPUS if most else 1), count=asked)
+    return workers, max(1, workers.room(nodes) // asked)
+
+
 def train_on_ray(
     job: Job, workers: Workers, cluster: Cluster, progress: Progress, on_epoch: Callable[[Record], None]
 ) -> dict[str, Any]:
     """Returns the run's result, or raises the first error that any worker meets."""
-    hardware = job.recipe.hardware.model_copy(update={"cpus_per_worker": workers.cpus})
-    job = replace(job, recipe=job.recipe.model_copy(update={"hardware": hardware}))
+    job = workers.applied_to(job)
     name, (file_system, root) = uuid4().hex, job.run.storage.root
     news = Queue(actor_options={"num_cpus": 0})
     table = RemoteTable(workers.cpus, *job.table_arguments())
@@ -91,8 +103,11 @@ def train_on_ray(
     except (KeyboardInterrupt, SystemExit):  # Ray Train answers Ctrl-C by exiting with status 0
         raise listener.finish() or KeyboardInterrupt from None
     finally:
-        signal.signal(signal.SIGINT, on_interrupt)
+        if current_thread() is main_thread():
+            signal.signal(signal.SIGINT, on_interrupt)
         listener.finish()
+        news.shutdown(force=True)
+        ray.kill(table.actor)
     if listener.error or listener.result is None:
         raise listener.error or KeyboardInterrupt
     job.run.storage.delete(RAYS_OWN)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from hardneg.experiments.job import Job
 from hardneg.experiments.recipe import Hardware
 from hardneg.miners import InputError
 
@@ -29,6 +30,10 @@ class Workers:
         """These workers with as many CPUs each as the nodes have room for, from 1 to `most`."""
         options = (replace(self, cpus=cpus) for cpus in range(most, 1, -1))
         return next((option for option in options if option.room(nodes) >= self.count), replace(self, cpus=1))
+
+    def applied_to(self, job: Job) -> Job:
+        hardware = job.recipe.hardware.model_copy(update={"cpus_per_worker": self.cpus, "gpus_per_worker": self.gpus})
+        return replace(job, recipe=job.recipe.model_copy(update={"hardware": hardware}))
 
     def shortfall(self, nodes: list[Node]) -> str | None:
         if self.room(nodes) >= self.count:

@@ -1,16 +1,17 @@
-"""A run in MLflow."""
+"""Runs in MLflow."""
 
 import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from hardneg.experiments import runs
 from hardneg.experiments.job import Job
-from hardneg.experiments.storage import redacted
+from hardneg.experiments.storage import Storage, redacted
 from hardneg.experiments.training.runtime import Record
 from hardneg.miners import InputError
 from hardneg.orchestration import privacy
@@ -31,7 +32,7 @@ class Tracker:
         os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
         import mlflow
 
-        self.store, self.entities, self.errors = store, mlflow.entities, mlflow.exceptions
+        self.store, self.entities, self.error = store, mlflow.entities, mlflow.exceptions.MlflowException
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "hardneg"
         try:
             with store.opening():
@@ -43,67 +44,90 @@ class Tracker:
             raise InputError(f"Cannot use MLflow at {store}: {store.cause(error)}") from None
         if self.experiment.lifecycle_stage != "active":
             raise InputError(f"The MLflow experiment {name!r} is deleted. Restore it, or set MLFLOW_EXPERIMENT_NAME.")
-        self.run_id, self.logged = "", 0
-        self.missed: list[Record] = []
+
+    def open(self, key: str, name: str, parameters: dict[str, Any], tags: dict[str, str]) -> "Tracked":
+        """Find the run with this key, or create it."""
+        experiment = self.experiment.experiment_id
+        found = self.client.search_runs([experiment], f"tags.`{RUN_TAG}` = '{key}'")
+        run = found[0] if found else self.client.create_run(experiment, tags={RUN_TAG: key}, run_name=name)
+        texts = {key: redacted(str(value))[:LONGEST_VALUE] for key, value in parameters.items()}
+        new = [self.entities.Param(key, text) for key, text in texts.items() if key not in run.data.params]
+        self.client.log_batch(run.info.run_id, params=new, tags=[self.entities.RunTag(*tag) for tag in tags.items()])
+        self.client.update_run(run.info.run_id, "RUNNING")
+        return Tracked(self, run.info.run_id, set(run.data.metrics), int(run.data.metrics.get("epoch", 0)))
+
+    def open_run(self, job: Job, name: str | None = None, parent: "Tracked | None" = None) -> "Tracked":
+        settings = {key: value for key, value in job.recipe.flat().items() if not key.startswith("hardware.")}
+        settings |= {"data.hash": job.digest} | {f"data.rows.{split}": count for split, count in job.counts().items()}
+        tags = {"hardneg.folder": str(job.run)} | ({"mlflow.parentRunId": parent.id} if parent else {})
+        return self.open(job.run.record["id"], name or str(job.run).rpartition("/")[2], settings, tags)
+
+
+@dataclass
+class Tracked:
+    """One MLflow run. `known` are the metrics that it had when opened, and `logged` is its last epoch."""
+
+    tracker: Tracker
+    id: str
+    known: set[str]
+    logged: int
+    missed: list[Record] = field(default_factory=list)
 
     @contextmanager
-    def tracking(self, job: Job) -> Iterator[None]:
-        """Find or create the job's run, and mark how it ended."""
-        experiment, tag = self.experiment.experiment_id, job.run.record["id"]
-        found = self.client.search_runs([experiment], f"tags.`{RUN_TAG}` = '{tag}'")
-        name = str(job.run).rpartition("/")[2]
-        run = found[0] if found else self.client.create_run(experiment, tags={RUN_TAG: tag}, run_name=name)
-        self.run_id = run.info.run_id
-        settings = {key: value for key, value in job.recipe.flat().items() if not key.startswith("hardware.")}
-        settings |= {"data.hash": job.digest} | {f"data.rows.{name}": count for name, count in job.counts().items()}
-        new = [
-            (key, redacted(str(value))[:LONGEST_VALUE]) for key, value in settings.items() if key not in run.data.params
-        ]
-        self.client.log_batch(self.run_id, params=[self.entities.Param(*pair) for pair in new])
-        self.client.set_tag(self.run_id, "hardneg.folder", str(job.run))
-        self.client.update_run(self.run_id, "RUNNING")
-        self.logged = int(run.data.metrics.get("epoch", 0))
-        status = "FAILED"
+    def running(self) -> Iterator["Tracked"]:
+        """Marks how the run ended."""
+        status, store = "FAILED", self.tracker.store
         try:
-            yield
+            yield self
             status = "FINISHED"
         except KeyboardInterrupt:
             status = "KILLED"
             raise
-        except self.errors.MlflowException as error:
+        except self.tracker.error as error:
             raise InputError(
-                f"Training is complete, but MLflow at {self.store} failed: {self.store.cause(error)} "
-                "Once it is back, the same command with the same --out finishes the run."
+                f"MLflow at {store} failed: {store.cause(error)} No training is lost: once it is back, "
+                "the same command with the same --out goes on."
             ) from None
         finally:
-            with suppress(self.errors.MlflowException):
-                self.client.set_terminated(self.run_id, status)
+            with suppress(self.tracker.error):
+                self.end(status)
+
+    def end(self, status: str, /, **tags: str) -> None:
+        for name, value in tags.items():
+            self.tracker.client.set_tag(self.id, f"hardneg.{name}", value[:LONGEST_VALUE])
+        self.tracker.client.set_terminated(self.id, status)
 
     def log_epoch(self, record: Record) -> None:
         """A store that is down does not stop training: it gets the missed epochs with a later one."""
-        if record["epoch"] > self.logged:
+        if record["epoch"] > max([self.logged, *(missed["epoch"] for missed in self.missed)]):
             self.missed.append(record)
-        with suppress(self.errors.MlflowException):
+        with suppress(self.tracker.error):
             self._catch_up()
+
+    def log_best(self, epoch: int, val: dict[str, float], test: dict[str, float]) -> None:
+        """MLflow shows a curve's last point, so the chosen weights' validation metrics go under `best/`."""
+        self._catch_up()
+        metrics = {f"best/val/{name}": value for name, value in val.items()} | {"best/epoch": epoch}
+        metrics |= {f"test/{name}": value for name, value in test.items()}
+        self._log({name: value for name, value in metrics.items() if name not in self.known}, epoch)
+        self.known |= set(metrics)
+
+    def log_files(self, storage: Storage, names: list[str], result: dict[str, Any]) -> None:
+        with TemporaryDirectory() as folder:
+            for name in names:
+                (Path(folder) / name).write_bytes(storage.read(name))
+            (Path(folder) / runs.RESULT).write_bytes(runs.to_json(result))
+            self.tracker.client.log_artifacts(self.id, folder)
+
+    def log_result(self, run: runs.Run, result: dict[str, Any]) -> None:
+        self.log_best(result["best_epoch"], result["val"], result["test"])
+        self.log_files(run.storage, [runs.RECIPE, runs.WEIGHTS, runs.REPORT], result)
 
     def _catch_up(self) -> None:
         while self.missed:
             self._log(self.missed[0]["metrics"] | {"epoch": self.missed[0]["epoch"]}, self.missed[0]["epoch"])
             self.logged = self.missed.pop(0)["epoch"]
 
-    def log_result(self, job: Job, result: dict[str, Any]) -> None:
-        """MLflow shows a curve's last point, so the chosen weights' validation metrics go under `best/`."""
-        self._catch_up()
-        if "best/epoch" not in self.client.get_run(self.run_id).data.metrics:
-            metrics = {f"test/{name}": value for name, value in result["test"].items()}
-            metrics |= {f"best/val/{name}": value for name, value in result["val"].items()}
-            self._log(metrics | {"best/epoch": result["best_epoch"]}, result["best_epoch"])
-        with TemporaryDirectory() as folder:
-            for name in (runs.RECIPE, runs.WEIGHTS, runs.REPORT):
-                (Path(folder) / name).write_bytes(job.run.storage.read(name))
-            (Path(folder) / runs.RESULT).write_bytes(runs.to_json(result))
-            self.client.log_artifacts(self.run_id, folder)
-
     def _log(self, metrics: dict[str, float], step: int) -> None:
-        now = int(time.time() * 1000)
-        self.client.log_batch(self.run_id, [self.entities.Metric(k, v, now, step) for k, v in metrics.items()])
+        now, metric = int(time.time() * 1000), self.tracker.entities.Metric
+        self.tracker.client.log_batch(self.id, [metric(name, value, now, step) for name, value in metrics.items()])

@@ -1,27 +1,22 @@
 """`hardneg train`, from the request to the last line that it prints."""
 
-import shlex
-import time
 from contextlib import ExitStack
 from functools import partial
-from itertools import count
-from pathlib import Path
 from typing import Any
 
-from hardneg.experiments import report, runs
+from hardneg.experiments import runs
 from hardneg.experiments.data.verdicts import by_row
 from hardneg.experiments.job import SEEN, Job
 from hardneg.experiments.overrides import Request
 from hardneg.experiments.recipe import Recipe
+from hardneg.experiments.report.run import render
 from hardneg.experiments.runs import Run
-from hardneg.experiments.storage import Storage
 from hardneg.experiments.training import checkpoints
 from hardneg.experiments.training.loop import Trainer
 from hardneg.experiments.training.runtime import Record, Runtime
-from hardneg.miners import InputError
-from hardneg.orchestration import cluster, jobs
+from hardneg.orchestration import cluster
 from hardneg.orchestration.display import Display
-from hardneg.orchestration.errors import WorkerError
+from hardneg.orchestration.output import output_folder, resumable
 from hardneg.orchestration.tracking import Tracker
 from hardneg.orchestration.tracking_store import TrackingStore
 
@@ -29,13 +24,7 @@ from hardneg.orchestration.tracking_store import TrackingStore
 def train(request: Request, out: str | None, workers: int | None, display: Display) -> dict[str, Any]:
     """Start, resume or report a run. With `workers` 0 there is no Ray, and with None the cluster decides."""
     recipe, store = request.recipe(), TrackingStore.from_environment()
-    run = Run(Storage(out or _fresh_folder(recipe.name)))
-    if jobs.is_temporary(run.storage.local):
-        raise InputError(
-            f"{out or 'The run'} would land in the job's temporary folder, and be lost. Give --out a path that "
-            "every node shares, such as /mnt/shared/run, or a URI, such as s3://bucket/run."
-        )
-    store.refuse_if_temporary()
+    run = Run(output_folder(out, recipe.name, store))
     run.refuse_to_overwrite()
     resuming = run.resumable
     if resuming:
@@ -49,11 +38,8 @@ def train(request: Request, out: str | None, workers: int | None, display: Displ
     else:
         display.status("trying the model")
         job.check()
-        try:
+        with resumable(run.storage):
             result = _execute(job, resuming, workers, store, display)
-        except (KeyboardInterrupt, WorkerError) as error:
-            error.add_note(f"To resume, repeat the command with --out {shlex.quote(str(run))}")
-            raise
     display.say(f"The weights of epoch {result['best_epoch']} did best on validation data:")
     display.metrics(result)
     display.say(f"Report: {run}/{runs.REPORT}")
@@ -66,7 +52,7 @@ def _execute(job: Job, resuming: bool, asked: int | None, store: TrackingStore, 
 
     def on_epoch(record: Record) -> None:
         display.epoch(record, job.recipe.epochs)
-        tracker.log_epoch(record)
+        tracked.log_epoch(record)
 
     with ExitStack() as held, ExitStack() as ray_session:
         if resuming:
@@ -89,18 +75,18 @@ def _execute(job: Job, resuming: bool, asked: int | None, store: TrackingStore, 
             held.enter_context(run.storage.locked())
             run.start(job.data, job.digest, job.verdicts)
         run.write_recipe(job.recipe)  # on a resume too, since paths may have changed
-        held.enter_context(tracker.tracking(job))
+        tracked = held.enter_context(tracker.open_run(job).running())
         _introduce(job, where, display)
         if state := checkpoints.state_of(run):
             display.say(f"Resuming after epoch {state.epoch}.")
             for record in state.history:
-                tracker.log_epoch(record)
+                tracked.log_epoch(record)
         display.status("starting the workers")
         result: dict[str, Any] = {"format": runs.FORMAT} | loop()
 
         display.status("writing the report")
-        run.storage.write(runs.REPORT, report.render(job, result.pop("figures"), result).encode())
-        tracker.log_result(job, result)
+        run.storage.write(runs.REPORT, render(job, result.pop("figures"), result))
+        tracked.log_result(run, result)
         run.storage.write(runs.RESULT, runs.to_json(result))  # last, since it marks the run as finished
     return result
 
@@ -122,13 +108,6 @@ def _introduce(job: Job, where: str, display: Display) -> None:
     if job.verdicts is not None:
         used = len(by_row(job.verdicts, job.data.split("train").manifest))
         display.say(f"{used:,} of {len(job.verdicts):,} reviewed pairs are among the training rows, and are applied.")
-    planner = job.recipe.build("planner")
-    if not any(map(planner.refreshes, range(1, job.recipe.epochs + 1))) and any(map(planner.refreshes, range(1, 999))):
+    if (job.recipe.build("planner").first_refresh() or 0) > job.recipe.epochs:
         display.say("Note: the run ends before the planner's first refresh. Lower planner.switch_epoch to mine.")
     display.say(f"Training {where}")
-
-
-def _fresh_folder(name: str) -> Path:
-    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    folders = (Path("runs", stem if number == 1 else f"{stem}-{number}") for number in count(1))
-    return next(folder for folder in folders if not folder.exists())

@@ -3,11 +3,16 @@
 import json
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
+import requests
 
 SCRIPT = """
 import json, sys
@@ -28,6 +33,22 @@ finally:
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+@contextmanager
+def serving(command, **options):
+    """An MLflow server's address and process. It inherits the tests' setting against telemetry."""
+    address = f"http://127.0.0.1:{(port := free_port())}"
+    with subprocess.Popen([*command, "--port", str(port)], start_new_session=True, **options) as server:
+        try:
+            for _ in range(240):
+                with suppress(requests.ConnectionError):
+                    requests.get(f"{address}/health", timeout=10)
+                    break
+                time.sleep(0.5)
+            yield address, psutil.Process(server.pid)
+        finally:
+            os.killpg(server.pid, signal.SIGTERM)
 
 
 @contextmanager

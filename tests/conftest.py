@@ -42,3 +42,12 @@ def cluster(tmp_path_factory):
     """The environment in which a command joins a one-node cluster of 2 CPUs."""
     with clusters.running(tmp_path_factory.mktemp("ray-home"), nodes=[2]) as environment:
         yield environment
+
+
+@pytest.fixture(scope="session")
+def swept(pictures, cluster, tmp_path_factory):
+    """The folder and the output of a sweep in which some trials are impossible, crash, or learn nothing."""
+    out = tmp_path_factory.mktemp("sweeps") / "swept"
+    done = samples.command("sweep", "sweep.yaml", "--out", out, cwd=pictures.parent, env=cluster)
+    assert done.returncode == 0 and not done.stderr, done.stdout + done.stderr
+    return out, done.stdout

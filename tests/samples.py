@@ -28,7 +28,18 @@ planner: {use: dss, warmup: gps, switch_epoch: 2, refresh_every: 2}
 optimizer: {lr: 3e-3}
 """
 
+SWEEP = """
+recipe: recipe.yaml
+set: {epochs: 8, planner.pool: 8, encoder.use: "own_encoder:Flat"}
+space:
+  encoder.fail: {grid: ["", crash]}
+  optimizer.lr: {grid: [3e-3, 1e-3, 1e-9]}
+  planner.k: {grid: [4, 16]}
+"""
+
 OWN_ENCODER = """
+import os
+
 import torch
 
 
@@ -43,6 +54,8 @@ class Flat(torch.nn.Module):
         self.steps, images = self.steps + self.training, images.reshape(self.shape)
         if self.fail == "always" or (self.fail == "later" and self.steps > 2):
             return self.layers(images) * torch.nan
+        if self.fail == "die" and self.training:
+            os._exit(1)
         if self.fail == "crash" and self.training:
             raise KeyError("a bug in the encoder")
         return self.layers(images - 0.5)
@@ -63,6 +76,7 @@ def picture_project(folder, count=120):
     table = pd.DataFrame(rows, columns=["id", "query", "reference", "lat", "lon", "split", "kind"])
     table.to_csv(folder / "pairs.csv", index=False)
     (folder / "recipe.yaml").write_text(RECIPE)
+    (folder / "sweep.yaml").write_text(SWEEP)
     (folder / "own_encoder.py").write_text(OWN_ENCODER)
     return folder / "recipe.yaml"
 
@@ -188,3 +202,13 @@ def sound_project(folder):
     with (folder / "recipe.yaml").open("a") as recipe:
         recipe.write(f"{small}epochs: 2\nbatch_size: 8\n")
     return folder / "recipe.yaml"
+
+
+def family(study, uri=None):
+    """A study's one parent run in MLflow, and its children."""
+    import mlflow
+
+    client, tag = mlflow.MlflowClient(uri), json.loads((study / "study.json").read_text())["id"]
+    experiments = [client.get_experiment_by_name("hardneg").experiment_id]
+    (parent,) = client.search_runs(experiments, f"tags.`hardneg.run` = '{tag}'")
+    return parent, client.search_runs(experiments, f"tags.`mlflow.parentRunId` = '{parent.info.run_id}'")

@@ -1,19 +1,13 @@
 """The report and MLflow's pages, in Chromium."""
 
-import os
+import json
 import shutil
-import signal
-import subprocess
-import time
-from contextlib import suppress
 
-import psutil
 import pytest
-import requests
 from playwright.sync_api import expect, sync_playwright
 
-from tests.clusters import free_port
-from tests.samples import HARDNEG, tracked
+from tests.clusters import serving
+from tests.samples import HARDNEG, family, tracked
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")]
@@ -28,17 +22,8 @@ def page():
 
 @pytest.fixture
 def ui(finished):
-    address = f"http://127.0.0.1:{(port := free_port())}"
-    with subprocess.Popen([*HARDNEG, "ui", "--port", str(port)], start_new_session=True) as server:
-        try:
-            for _ in range(120):
-                with suppress(requests.ConnectionError):
-                    requests.get(f"{address}/health", timeout=10)
-                    break
-                time.sleep(0.5)
-            yield address, psutil.Process(server.pid)
-        finally:
-            os.killpg(server.pid, signal.SIGTERM)
+    with serving([*HARDNEG, "ui"]) as server:
+        yield server
 
 
 def test_the_report_shows_everything_without_fetching_anything(page, finished):
@@ -60,3 +45,13 @@ def test_mlflow_shows_the_run_and_its_report_on_loopback(page, finished, ui):
     expect(page.get_by_text("test/recall_at_1", exact=True).first).to_be_visible(timeout=60_000)
     page.goto(f"{url}/artifacts/report.html")
     expect(page.frame_locator("iframe").get_by_text("Queries beside their negatives")).to_be_visible(timeout=60_000)
+
+
+def test_a_sweeps_report_and_its_nested_runs(page, swept, ui):
+    page.goto((swept[0] / "report.html").as_uri())
+    assert page.locator("svg").count() == 3 and page.locator("table.heat").count() == 3
+    parent, children = family(swept[0])
+    done = [child.info.run_id for child in children if child.info.status == "FINISHED"]
+    page.goto(f"{ui[0]}/#/compare-runs?runs={json.dumps(done)}&experiments={json.dumps([parent.info.experiment_id])}")
+    expect(page.get_by_text("Parallel Coordinates Plot").first).to_be_visible(timeout=60_000)
+    expect(page.get_by_text("planner.k", exact=True).first).to_be_visible(timeout=60_000)

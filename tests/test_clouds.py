@@ -76,6 +76,9 @@ def test_cloud_files(tmp_path):
     points.tofile(tmp_path / "a.bin")
     np.save(tmp_path / "b.npy", np.array([{}], object))
     np.testing.assert_allclose(Clouds().read(str(tmp_path / "a.bin"), "query"), points, rtol=1e-6)
+    np.random.default_rng(0).uniform(-1, 1, (100, 3)).astype(np.float32).tofile(tmp_path / "c.bin")
+    with pytest.raises(ValueError, match="float32"):
+        Clouds().read(str(tmp_path / "c.bin"), "query")
     with pytest.raises(ValueError, match="allow_pickle"):
         Clouds().read(str(tmp_path / "b.npy"), "query")
 

@@ -8,7 +8,7 @@ from scipy.stats import chisquare
 
 from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.inputs import Texts
-from hardneg.experiments.evaluation.candidates import Candidates
+from hardneg.experiments.evaluation.candidates import Candidates, _plain
 from hardneg.experiments.recipe import Data
 from hardneg.miners import NEGATIVE, Distractors, Embeddings, InputError, Mix, Relations, question_vector
 from hardneg.models.words import question_vectors
@@ -51,6 +51,14 @@ def test_a_list_depends_on_its_own_question_and_the_seed_alone(drawn):
     assert distractors.lists([3007], Mix(200, 0, 5))[0].shape == (1, 206)
     with pytest.raises(InputError, match="needs 2000 wrong answers"):
         distractors.lists([3007], Mix(2000, 0, 0))
+
+
+def test_an_answer_that_training_gives_to_the_same_question_is_never_wrong():
+    questions, answers = ["sound?", "cat?", "dog?", "rain?", "sound?"], ["yes", "Yes.", "Yes.", "no", "it is"]
+    relations = Relations(5, two_views=True, query_content=questions, reference_content=answers)
+    distractors = Distractors(np.eye(5), list(map(_plain, answers)), relations, np.arange(4))
+    assert sorted(distractors.lists([4], Mix(0, 1, 0))[0][0]) == [3, 4]
+    assert len({_plain(answer) for answer in ("-5", "5", "5%", "1.5", "15", "C++", "C#", "दिन", "दान")}) == 9
 
 
 def test_a_question_is_its_first_three_words_and_the_sum_of_the_rest(tmp_path, text_model):

@@ -130,12 +130,12 @@ def test_vggss_trains_on_no_clip_of_a_test_video(tmp_path):
 
 
 def test_flickr(tmp_path):
-    touch(tmp_path, *(f"{kind}/{n}.{end}" for n in (1, 2, 3) for kind, end in (("frames", "jpg"), ("audio", "wav"))))
+    touch(tmp_path, *(f"{kind}/{n}.{end}" for n in (1, 2, 3, 4) for kind, end in (("frames", "jpg"), ("audio", "wav"))))
     box = (
         "<person><bbox><type>object</type><xmin>0</xmin><ymin>64</ymin><xmax>128</xmax><ymax>256</ymax></bbox></person>"
     )
     touch(tmp_path, "Annotations/1.xml", "Annotations/2.xml", text=f"<annotation>{box}{box}</annotation>")
-    touch(tmp_path, "flickr_test.csv", text="1,0\n")
+    touch(tmp_path, "flickr_test.csv", text="1,0\n4,0\n")
     recipe, table = imported("flickr-soundnet", tmp_path)
     assert table["split"].to_dict() == {"3": "train", "1": "test"} and recipe.evaluator["consensus"] == 2
     assert json.loads(table["boxes"]["1"]) == [[0, 0.25, 0.5, 1]] * 2
@@ -152,7 +152,15 @@ def test_avsd(tmp_path):
 
 
 def test_folders_with_splits(tmp_path):
-    touch(tmp_path, "Train/cat/a.JPG", "Train/cat/more/b.png", "Train/cat/._a.JPG", "Train/cat/x.txt", "val/cat/c.jpg")
+    touch(
+        tmp_path,
+        "Train/cat/a.JPG",
+        "Train/cat/more/b.png",
+        "Train/cat/._a.JPG",
+        "Train/cat/x.txt",
+        "val/cat/c.jpg",
+        "notes/a.jpg",
+    )
     recipe, table = imported("folders", tmp_path)
     assert table["split"].tolist() == ["train", "train", "val"] and recipe.data.holdout == "none"
 

@@ -1,12 +1,14 @@
 """`ray job submit` from a user's own folder, on two nodes."""
 
 import json
+import os
 import subprocess
+import sys
 
 import pytest
 
 from tests import clusters
-from tests.samples import assert_same_run, succeeds, tracked
+from tests.samples import assert_same_run, family, result_of, succeeds, tracked
 
 pytestmark = pytest.mark.slow
 OWN = "encoder.use=own_encoder:Flat", "encoder.dimensions=10"
@@ -17,10 +19,10 @@ def submit(pictures, tmp_path_factory):
     port, home = clusters.free_port(), tmp_path_factory.mktemp("home")
     with clusters.running(home, [1, 1], port, without=["MLFLOW_TRACKING_URI"]) as environment:
 
-        def submit(*arguments, **variables):
+        def submit(*arguments, command=("train", "recipe.yaml"), **variables):
             job = ["ray", "job", "submit", "--address", f"http://127.0.0.1:{port}", "--working-dir", "."]
             job += ["--runtime-env-json", json.dumps({"env_vars": variables})]
-            job += ["--", "hardneg", "train", "recipe.yaml", *map(str, arguments)]
+            job += ["--", "hardneg", *command, *map(str, arguments)]
             done = subprocess.run(
                 job, cwd=pictures.parent, env=environment, capture_output=True, text=True, timeout=400
             )
@@ -46,3 +48,14 @@ def test_what_would_land_in_the_jobs_folder_is_refused(submit, tracking_uri, tmp
     assert status != 0 and "Give --out a path that every node shares" in output
     status, output = submit("--out", tmp_path)
     assert status != 0 and '"MLFLOW_TRACKING_URI": "http://HOST:5000"' in output
+
+
+def test_a_sweep_runs_as_a_job_with_a_real_server(submit, tmp_path):
+    server = [sys.executable, "-m", "mlflow", "server", "--workers", "1", "--backend-store-uri", "sqlite:///mlflow.db"]
+    lean = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with clusters.serving(server, cwd=tmp_path, env=lean) as (address, _):
+        arguments = "encoder.fail=''", "--out", tmp_path / "sweep"
+        status, output = submit(*arguments, command=("sweep", "sweep.yaml"), MLFLOW_TRACKING_URI=address)
+        assert status == 0 and "2 at a time" in output, output
+        parent, children = family(tmp_path / "sweep", address)
+        assert len(children) == 3 and parent.data.metrics["test/mrr"] == result_of(tmp_path / "sweep")["test"]["mrr"]

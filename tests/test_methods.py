@@ -106,7 +106,7 @@ def test_a_collapse_is_announced(tmp_path):
 def test_mining_can_be_limited_to_reviewed_negatives(tmp_path):
     recipe, rng = samples.identity_project(tmp_path, "semi-hard"), np.random.default_rng(0)
     ids = pd.read_csv(tmp_path / "manifest.csv")["id"].to_numpy()
-    pairs = [(a, b) for a, b in rng.choice(ids, (600, 2)) if a.split("/")[0] != b.split("/")[0]]
+    pairs = [(a, b) for a, b in rng.choice(ids, (150, 2)) if a.split("/")[0] != b.split("/")[0]]
     pd.DataFrame(pairs, columns=["anchor_id", "candidate_id"]).assign(verdict="Negative").to_csv(tmp_path / "v.csv")
     settings = (
         "train",

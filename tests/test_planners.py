@@ -1,7 +1,20 @@
 import numpy as np
 import pytest
 
-from hardneg.miners import DSS, GPS, NEGATIVE, POSITIVE, Epoch, InputError, Places, Random, Relations, pack, packing
+from hardneg.miners import (
+    DSS,
+    GPS,
+    NEGATIVE,
+    POSITIVE,
+    UNKNOWN,
+    Epoch,
+    InputError,
+    Places,
+    Random,
+    Relations,
+    pack,
+    packing,
+)
 from tests.pairs import random_relations
 
 
@@ -54,6 +67,12 @@ def test_every_batch_of_labelled_items_has_positives_and_negatives(seed):
     relations = Relations(12, labels=np.arange(12) // 4)
     batches = Random().plan(Epoch(1, 4, relations, seed))
     assert len(batches) >= 2 and all({POSITIVE, NEGATIVE} <= set(relations.among(b).flat) for b in batches)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_where_only_reviewed_pairs_are_negatives_they_share_a_batch(seed):
+    relations = Relations(2000, labels=np.arange(2000) // 4, verdicts={(7, 1500): NEGATIVE}, otherwise=UNKNOWN)
+    assert any({7, 1500} <= set(batch) for batch in Random().plan(Epoch(1, 16, relations, seed)))
 
 
 def test_fewer_rows_than_a_batch_make_one_batch():

@@ -28,6 +28,8 @@ class Clouds(Inputs):
         if suffix not in (".npy", ".bin") or (suffix == ".bin" and Path(cell).stat().st_size % 24):
             raise ValueError("a cloud is a .npy of shape [N, 3], or a .bin of float64 triples")
         points = np.load(cell, allow_pickle=False) if suffix == ".npy" else np.fromfile(cell, "<f8").reshape(-1, 3)
+        if suffix == ".bin" and points.size > 30 and all(1e-6 < abs(x) < 1e4 for x in points.view("<f4").flat[:60:2]):
+            raise ValueError("it seems to hold float32, but a .bin holds float64; save it as .npy")
         if points.ndim != 2 or points.shape[1] != 3 or not len(points):
             raise ValueError(f"a cloud has the shape [N, 3], not {list(points.shape)}")
         if not (np.abs(points) < 1e9).all():

@@ -18,6 +18,7 @@ import pyarrow.parquet
 from hardneg.miners.errors import InputError, choices
 
 SEPARATORS = ",;\t"
+FORMULA = r"[=+@\t\r]|-(?![\d.e-]+$)"  # a cell that a spreadsheet would run
 HEADER_WITHIN = 30  # lines
 
 

@@ -1,6 +1,6 @@
 """Evaluators turn held-out embeddings into metrics, overall and by slice."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,10 +59,12 @@ class Evaluator:
         return []
 
 
-def measure(evaluator: Evaluator, data: Dataset, slices: list[str], embed: Embed) -> dict[str, Any]:
+def measure(
+    evaluator: Evaluator, data: Dataset, slices: list[str], embed: Embed, splits: Sequence[str] = ("val", "test")
+) -> dict[str, Any]:
     """The metrics of each held-out split, how many queries they cover, and the same by slice."""
     result: dict[str, Any] = {"queries": {}, "slices": {}}
-    for split in ("val", "test"):
+    for split in splits:
         if len(rows := data.split(split)):
             scores = evaluator.score(data, split, embed)
             scored, asked = len(np.unique(scores.rows)), int((rows.manifest.column("role") != "gallery").sum())

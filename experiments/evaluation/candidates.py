@@ -35,21 +35,21 @@ class Candidates(Evaluator):
     seed: NonNegativeInt = 0
     other_mixes: bool = True
 
+    _made: list[Distractors] = field(default_factory=list, init=False, repr=False, compare=False)
     _frozen: dict[str, dict[str, Lists]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         Mix(self.near, self.popular, self.random)
 
     def check(self, data: Dataset, split: str) -> None:
-        if data.references is None or data.references.decoded or not len(data.split("train")):
+        if data.references is None or data.references.decoded or not len(questions(data, "train")):
             raise InputError(
                 f"Candidate lists need text in the query and reference columns of {data.manifest.source}, "
                 "and training rows to draw wrong answers from."
             )
         if not len(questions(data, split)):
             raise InputError(f"No {split} row of {data.manifest.source} has both a question and an answer.")
-        question_vectors(data.manifest.column("query")[:1000], self.words)
-        answers = len(set(map(_plain, data.split("train").manifest.column("reference"))))
+        answers = len(self._distractors(data).by_popularity)
         if answers < (needed := self.near + self.popular + self.random):
             raise InputError(
                 f"A list needs {needed} wrong answers, but the training rows have only {answers} distinct ones. "
@@ -64,16 +64,20 @@ class Candidates(Evaluator):
                 wrong = mixes[""].size - 1
                 mixes |= {"mrr_all_near": Mix(wrong, 0, 0), "mrr_all_popular": Mix(0, wrong, 0)}
                 mixes |= {"mrr_all_random": Mix(0, 0, wrong)}
-            vectors = question_vectors(data.manifest.column("query"), self.words)
-            answers = [_plain(answer) for answer in data.manifest.column("reference")]
-            pool = np.flatnonzero(data.manifest.column("split") == "train")
-            distractors = Distractors(vectors, answers, data.relations(), pool)
+            distractors = self._distractors(data)
             near = distractors.near(asked, max(mix.near for mix in mixes.values()))
             keys = [crc32(name.encode()) for name in data.manifest.column("id")[asked]]
             self._frozen[split] = {
                 name: distractors.lists(asked, mix, self.seed, keys, near) for name, mix in mixes.items()
             }
         return self._frozen[split]
+
+    def _distractors(self, data: Dataset) -> Distractors:
+        if not self._made:
+            vectors = question_vectors(data.manifest.column("query"), self.words)
+            answers = [_plain(answer) for answer in data.manifest.column("reference")]
+            self._made.append(Distractors(vectors, answers, data.relations(), questions(data, "train")))
+        return self._made[0]
 
     def score(self, data: Dataset, split: str, embed: Embed) -> Scores:
         asked, lists = questions(data, split), self.lists(data, split)
@@ -105,7 +109,8 @@ def questions(data: Dataset, split: str) -> np.ndarray:
 
 def _plain(answer: str) -> str:
     """Answers that differ only in case, spaces or punctuation are one answer."""
-    return " ".join(re.findall(r"\w+(?:[.:,]\d+)*", re.sub("['’]", "", answer.casefold()))) or answer
+    bare = re.sub(r"""['’"“”]|[.,;:](?!\d)|[!?…()]|-(?!\d)""", lambda mark: " " * (mark[0] not in "'’"), answer)
+    return " ".join(bare.casefold().split()) or answer
 
 
 def _ranks(table: Embeddings, asked: np.ndarray, options: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -9,6 +9,7 @@ import pandas as pd
 import yaml
 
 from hardneg.experiments.data.manifest import Manifest
+from hardneg.experiments.data.tables import FORMULA
 from hardneg.experiments.importers import cross_view, dialogs, folders, point_clouds, sounds
 from hardneg.experiments.importers.imported import Imported
 from hardneg.experiments.storage import Storage
@@ -27,7 +28,6 @@ LAYOUTS: dict[str, Callable[[Path], Imported]] = {
     "avsd": dialogs.avsd,
     "folders": folders.folder_per_class,
 }
-FORMULA = r"[=+@\t\r]|-(?![\d.e-]+$)"  # a cell that a spreadsheet would run
 
 
 def run_import(layout: str, folder: Path, storage: Storage, overwrite: bool) -> tuple[Imported, list[Path]]:

@@ -9,8 +9,10 @@ from hardneg.experiments.importers.imported import Imported, pictures, subfolder
 def folder_per_class(folder: Path) -> Imported:
     """`CLASS/*`, or `SPLIT/CLASS/*`. Splits that share their classes are taken to hold out pictures, not classes."""
     imported, top = Imported("images"), subfolders(folder)
-    by_split = all(path.name.lower() in SPLITS for path in top)
-    for root in top if by_split else [folder]:
+    by_split = any(SPLITS.get(path.name.lower()) == "train" and subfolders(path) for path in top)
+    if by_split and (ignored := [path.name for path in top if path.name.lower() not in SPLITS]):
+        imported.notes.append(f"Ignored the folders that are no split: {', '.join(ignored)}")
+    for root in [path for path in top if path.name.lower() in SPLITS] if by_split else [folder]:
         split = {"split": SPLITS[root.name.lower()]} if by_split else {}
         for group in subfolders(root):
             for path in pictures(group):

@@ -1,6 +1,7 @@
 """What an importer returns, and how it reads a benchmark's own files."""
 
 import csv
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,9 +23,12 @@ class Imported:
     settings: dict[str, Any] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
     missing: list[Path] = field(default_factory=list)  # one file of each row that was left out
+    notes: list[str] = field(default_factory=list)
 
     def add(self, **row: Any) -> None:
         absent = [value for value in row.values() if isinstance(value, Path) and not value.is_file()]
+        if re.search("[\udc80-\udcff]", "".join(map(str, row.values()))):
+            raise InputError(f"A file's name is not UTF-8. Rename it: {row.get('query') or row.get('reference')!a}")
         if absent:
             self.missing.append(absent[0])
         else:
@@ -40,7 +44,7 @@ def reading(path: Path) -> Iterator[Path]:
         raise
     except OSError as error:
         raise InputError(f"This layout needs {path}: {error.strerror or error}.") from error
-    except (ValueError, LookupError, TypeError, AttributeError, ParseError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, NotImplementedError, ParseError) as error:
         raise InputError(f"{path} is not as this layout has it ({type(error).__name__}: {error}).") from error
 
 

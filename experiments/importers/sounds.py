@@ -32,7 +32,8 @@ def flickr(folder: Path) -> Imported:
         with reading(path):
             listed |= {Path(row[0]).stem for row in headerless(path)}
     imported = _clips(folder, annotated, {"evaluator.consensus": 2}, video_of=lambda name: name)
-    imported.rows = [row for row in imported.rows if row["split"] == "train" or not listed or row["id"] in listed]
+    imported.rows = [row for row in imported.rows if not listed or (row["id"] in listed) == (row["split"] == "test")]
+    imported.missing += [folder / f"Annotations/{name}.xml" for name in sorted(listed - set(annotated))]
     return imported
 
 

@@ -1,37 +1,11 @@
-"""`report.html`: one file with no script and no link to anything outside it."""
+"""Reports: each is one HTML file, with no script and no link to anything outside it."""
 
-import base64
-from itertools import pairwise
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from hardneg.experiments.data.dataset import Dataset
-from hardneg.experiments.data.inputs import Inputs, Preview
-from hardneg.experiments.data.views import View
-from hardneg.experiments.evaluation import Figure
-from hardneg.experiments.job import Job
-from hardneg.experiments.overrides import to_yaml
-from hardneg.experiments.report.charts import Chart
-from hardneg.experiments.training.checkpoints import state_of
-from hardneg.experiments.training.stopwatch import PHASES
-
-CHARTS = {
-    "Validation recall": ["val/recall_at_1", "val/recall_at_5", "val/recall_at_10"],
-    "Validation localization": ["val/auc", "val/ciou", "val/centre_auc", "val/centre_ciou", "val/match_rate"],
-    "Loss": ["train/loss"],
-    "In-batch hardness": ["train/hardness", "train/positive_score"],
-    "Share of triplets": ["train/active", "train/empty_band"],
-    "Batch size": ["train/batch_size"],
-    "Seconds": [f"seconds/{phase}" for phase in PHASES],
-}
-LABELS = {
-    "hardness": "hardest negative",
-    "positive_score": "positive",
-    "recall_at_1_percent": "R@1%",
-}
+LABELS = {"hardness": "hardest negative", "positive_score": "positive", "recall_at_1_percent": "R@1%"}
 WORDS = {"mrr": "MRR", "ap": "AP", "auc": "AUC", "ciou": "cIoU"}
-MOST_ROWS = 50  # of one slice's table
 
 
 def label(metric: str) -> str:
@@ -40,47 +14,7 @@ def label(metric: str) -> str:
     return LABELS.get(name) or " ".join(WORDS.get(word, word) for word in name.replace("recall_at_", "R@").split("_"))
 
 
-def render(job: Job, figures: list[Figure], result: dict[str, Any]) -> str:
-    state = state_of(job.run)
-    assert state is not None
+def page(template: str, **values: Any) -> bytes:
     environment = Environment(loader=PackageLoader(__name__, ""), autoescape=True, undefined=StrictUndefined)
     environment.filters["label"] = label
-    history, train, inputs = state.history, job.data.split("train"), job.recipe.build("inputs")
-    stages = [(now["epoch"], now["stage"]) for last, now in pairwise(history) if now["stage"] != last["stage"]]
-    charts = [
-        Chart.of(title, {label(key): [record["metrics"][key] for record in history] for key in keys})
-        for title, wanted in CHARTS.items()
-        if (keys := [key for key in wanted if key in history[0]["metrics"]])
-        and (job.recipe.growth or title != "Batch size")
-    ]
-    examples = [
-        example | {"rows": [_example(train, inputs, *row) for row in example["rows"]]} for example in state.examples
-    ]
-    return environment.get_template("run.html").render(
-        recipe=job.recipe,
-        settings=to_yaml(job.recipe),
-        counts=job.counts(),
-        result=result,
-        stages=stages,
-        charts=charts,
-        examples=examples,
-        figures=[_shown(caption, preview) for caption, preview in figures],
-        warnings=[record for record in history if record["warning"]],
-        two_views=train.references is not None,
-        most_rows=MOST_ROWS,
-    )
-
-
-def _example(data: Dataset, inputs: Inputs, anchor: int, *negatives: int) -> dict[str, Any]:
-    def shown(view: View, row: int) -> dict[str, Any]:
-        return _shown(data.manifest.id(row), inputs.preview(view.items([row], inputs)[0], view.side))
-
-    own = [shown(view, anchor) for view in data.views]
-    return {"own": own, "negatives": [shown(data.views[-1], row) for row in negatives]}
-
-
-def _shown(caption: str, preview: Preview | None) -> dict[str, Any]:
-    content, media_type = preview or ("", "")
-    if isinstance(content, str):
-        return {"id": caption, "text": content, "uri": None}
-    return {"id": caption, "text": None, "uri": f"data:{media_type};base64,{base64.b64encode(content).decode()}"}
+    return environment.get_template(template).render(**values).encode()

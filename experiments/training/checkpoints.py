@@ -30,6 +30,7 @@ class State:
     history: list[dict[str, Any]] = field(default_factory=list)
     examples: list[dict[str, Any]] = field(default_factory=list)
     scaler: dict[str, Any] = field(default_factory=dict)
+    mined_after: dict[str, int] = field(default_factory=dict)  # the epoch and step of the weights behind `neighbours`
     neighbours: np.ndarray | None = None  # older weights found these, so they cannot be found again
 
 

@@ -12,7 +12,7 @@ from hardneg.experiments.training.examples import Examples
 from hardneg.experiments.training.mining import Mining
 from hardneg.experiments.training.model import Model
 from hardneg.experiments.training.optimizer import Optimizer
-from hardneg.experiments.training.runtime import Runtime
+from hardneg.experiments.training.runtime import Record, Runtime
 from hardneg.experiments.training.steps import Steps
 from hardneg.experiments.training.stopwatch import Stopwatch
 from hardneg.miners import Planner
@@ -33,13 +33,17 @@ class Trainer:
         self.embed = partial(self.model.embed, progress=runtime.progress)
 
     def run(self) -> dict[str, Any]:
-        """Train from the newest checkpoint to the end, and score the best weights."""
+        """Train from the newest checkpoint to the end, and score the best weights. A sweep's trial has no result."""
         state, first = self.restore(), self.job.first_epoch()
         mining = Mining(self.planner, self.runtime, state.neighbours)
         for number in range(state.epoch + 1, self.recipe.epochs + 1):
+            if self.job.purpose == "sweep" and self.peers.leaders(self.job.run.stopped):
+                break
             epoch, watch = replace(first, number=number, batch_size=state.batch_size), Stopwatch()
             if self.planner.refreshes(number):
                 state.neighbours = mining.refresh(epoch, self.model, self.steps.data, watch)
+                steps = sum(record["metrics"]["train/steps"] for record in state.history)
+                state.mined_after = {"epoch": state.epoch, "step": steps}
             batches = mining.plan(epoch, watch)
             mined = None if state.neighbours is None else self.planner.in_use(number, state.neighbours)
             examples = Examples(len(epoch.relations), mined)
@@ -53,7 +57,7 @@ class Trainer:
                 state.batch_size = self.recipe.growth.next(state.batch_size, statistics["active"])
             found: Metrics = {} if mined is None else {"rows_without_negatives": int((mined[:, 0] < 0).sum())}
             self.save(state, train=statistics, val=metrics, mining=found, seconds=watch.seconds)
-        return self.conclude(state)
+        return {} if self.job.purpose == "sweep" else self.conclude(state)
 
     def restore(self) -> State:
         if not (found := checkpoints.latest(self.job.run)):
@@ -67,13 +71,15 @@ class Trainer:
         primary, score = next(iter(groups["val"].items()))
         if all(score >= record["metrics"][f"val/{primary}"] for record in state.history):
             state.best_epoch = state.epoch
-        record = {
+        record: Record = {
             "epoch": state.epoch,
             "stage": self.planner.stage(state.epoch),
             "best_epoch": state.best_epoch,
             "warning": self.model.objective.diagnose(groups["train"]),
             "metrics": {f"{group}/{name}": value for group in groups for name, value in groups[group].items()},
         }
+        if self.job.purpose == "compare" and state.best_epoch == state.epoch:  # recorded, but never chosen by
+            record["test"] = measure(self.evaluator, self.job.data, self.job.slices, self.embed, ["test"])
         state.history.append(record)
         state.scaler = self.optimizer.scaler.state_dict()
         if self.peers.leads:
@@ -81,7 +87,7 @@ class Trainer:
             self.runtime.on_epoch(record)
 
     def conclude(self, state: State) -> dict[str, Any]:
-        """The only time that test data is scored. `figures` is for the report, and the rest is the result."""
+        """`figures` is for the report, and the rest is the result."""
         if self.peers.leads:
             checkpoints.publish_best(self.job.run, state.best_epoch)
         self.peers.wait()

@@ -25,10 +25,13 @@ class Optimizer:
         self.inner = kind(self.parameters, settings.lr, weight_decay=settings.weight_decay, fused=True)
         self.scaler = torch.amp.GradScaler(model.peers.device.type, enabled=model.precision == torch.float16)
 
-    def step(self, loss: Tensor, rate: float) -> None:
+    def step(self, loss: Tensor, rate: float, teaches: bool) -> None:
+        """A batch that teaches nothing moves no weight, not even by momentum or decay."""
         self.inner.param_groups[0]["lr"] = rate
         self.inner.zero_grad()
         self.scaler.scale(loss).backward()
+        if not teaches:
+            return
         if self.settings.clip_value:
             self.scaler.unscale_(self.inner)
             torch.nn.utils.clip_grad_value_(self.parameters, self.settings.clip_value)

@@ -44,7 +44,7 @@ class Steps:
             if not loss.value.isfinite() or not all(view.isfinite().all() for view in embeddings):
                 raise self._diverged(f" in step {step + 1} of epoch {epoch.number}", rows, embeddings)
             span = ((epoch.number - 1 + at / len(batches)) / recipe.epochs for at in (step, step + 1))
-            self.optimizer.step(loss.value, rate := rate_at(recipe.optimizer, *span))
+            self.optimizer.step(loss.value, rate := rate_at(recipe.optimizer, *span), teaches=bool(loss.anchors))
 
             sums["anchors"] += loss.anchors
             for name, value in ({"loss": loss.value} | loss.statistics).items():

@@ -1,0 +1,81 @@
+"""What a sweep or a comparison has done so far. It is JSON, so a resume unpickles nothing."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+from uuid import uuid4
+
+from hardneg.experiments.job import Job
+from hardneg.experiments.overrides import FREE_ON_RESUME, Layer
+from hardneg.experiments.runs import REPORT, RESULT, Run, read_json, to_json
+from hardneg.experiments.storage import Storage
+from hardneg.miners import InputError
+
+FORMAT = 1  # of study.json, and of the result.json beside it
+LEDGER, TRIALS, BEST, TABLE = "study.json", "trials", "best.yaml", "trials.csv"
+
+
+@dataclass
+class Trial:
+    """`scores` holds the validation score after each epoch."""
+
+    number: int
+    settings: Layer
+    status: Literal["unfinished", "done", "stopped", "failed"] = "unfinished"
+    scores: list[float] = field(default_factory=list)
+    epochs: int = 0
+    seconds: float = 0.0
+    error: str = ""
+
+    @property
+    def score(self) -> float:
+        return max(self.scores)
+
+
+@dataclass
+class Ledger:
+    storage: Storage
+    definition: dict[str, Any]
+    id: str = field(default_factory=lambda: uuid4().hex)
+    metric: str = ""
+    trials: list[Trial] = field(default_factory=list)
+    impossible: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def open(cls, storage: Storage, job: Job, definition: dict[str, Any]) -> "Ledger":
+        """The folder's ledger if it is of the same study, or a new one that is not yet written."""
+        recipe = {key: value for key, value in job.recipe.flat().items() if not key.startswith(FREE_ON_RESUME)}
+        definition = definition | recipe | {"data.hash": job.digest}
+        if LEDGER not in (names := storage.names()):
+            if taken := {TRIALS, BEST, TABLE, REPORT, RESULT} & set(names):
+                raise InputError(f"{storage} already holds {', '.join(sorted(taken))}. Choose another --out.")
+            return cls(storage, definition)
+        stored = read_json(storage, LEDGER, FORMAT)
+        for key, value in definition.items():
+            if (before := stored["definition"].get(key)) != value:
+                raise InputError(
+                    f"{storage} was started with {key}={before}, but this has {key}={value}. "
+                    "Choose another --out, or repeat the first command."
+                )
+        if dropped := [key for key in stored["definition"] if key not in definition]:
+            raise InputError(f"{storage} was started with {dropped[0]}, which this lacks. Choose another --out.")
+        trials = [Trial(**trial) for trial in stored["trials"]]
+        return cls(storage, definition, stored["id"], stored["metric"], trials, stored["impossible"])
+
+    @property
+    def finished(self) -> bool:
+        return RESULT in self.storage.names()
+
+    def result(self) -> dict[str, Any]:
+        return read_json(self.storage, RESULT, FORMAT)
+
+    def add(self, settings: Layer) -> Trial:
+        self.trials.append(Trial(len(self.trials) + 1, settings))
+        return self.trials[-1]
+
+    def run_of(self, trial: Trial) -> Run:
+        return Run(self.storage.inside(f"{TRIALS}/{trial.number:03d}"))
+
+    def save(self) -> None:
+        content = {"format": FORMAT} | vars(self) | {"trials": [asdict(trial) for trial in self.trials]}
+        del content["storage"]
+        self.storage.write(LEDGER, to_json(content))
