@@ -22,6 +22,7 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/refresh.py
+	$(BIN)/python benchmarks/methods.py
 	$(BIN)/python benchmarks/trials.py
 
 $(BIN)/pip:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 # faiss's own OpenBLAS falls back to a slow kernel on processors newer than itself.
 if Path("/proc/cpuinfo").exists() and "avx512f" in Path("/proc/cpuinfo").read_text():
@@ -55,7 +56,7 @@ def with_torch(queries: np.ndarray, references: np.ndarray, k: int) -> Found:
     return torch.cat([f.values for f in found]).numpy(), torch.cat([f.indices for f in found]).numpy()
 
 
-def timed(search: Callable[[], Found], repeats: int) -> tuple[float, Found]:
+def timed(search: Callable[[], Any], repeats: int) -> tuple[float, Any]:
     times = []
     for _ in range(repeats):
         start = time.perf_counter()

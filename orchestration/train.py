@@ -14,6 +14,7 @@ from hardneg.experiments.runs import Run
 from hardneg.experiments.training import checkpoints
 from hardneg.experiments.training.loop import Trainer
 from hardneg.experiments.training.runtime import Record, Runtime
+from hardneg.miners import InputError
 from hardneg.orchestration import cluster
 from hardneg.orchestration.display import Display
 from hardneg.orchestration.output import output_folder, resumable
@@ -73,6 +74,8 @@ def _execute(job: Job, resuming: bool, asked: int | None, store: TrackingStore, 
         tracker = Tracker(store)
         if not resuming:
             held.enter_context(run.storage.locked())
+            if run.resumable:
+                raise InputError(f"Another command has just started a run in {run}. Choose another --out.")
             run.start(job.data, job.digest, job.verdicts)
         run.write_recipe(job.recipe)  # on a resume too, since paths may have changed
         tracked = held.enter_context(tracker.open_run(job).running())

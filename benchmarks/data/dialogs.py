@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-DIALOGS = {"train": 600, "dev": 40, "test": 120}
+DIALOGS = {"train": 250, "dev": 25, "test": 100}
 
 
 def main(turns: Path, out: Path) -> None:
@@ -23,7 +23,7 @@ def main(turns: Path, out: Path) -> None:
     table = pd.concat(parts).rename(columns={"question": "query", "answer": "reference", "acts": "label"})
     table.assign(id=table["dialog"] + "/" + table.pop("turn")).to_csv(out / "manifest.csv", index=False)
     (out / "recipe.yaml").write_text(
-        "extends: avsd\ndata.manifest: manifest.csv\nbatch_size: 32\nencoder.max_tokens: 32\n"
+        "extends: avsd\ndata.manifest: manifest.csv\nepochs: 2\nbatch_size: 32\nencoder.max_tokens: 32\n"
     )
 
 

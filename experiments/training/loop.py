@@ -15,7 +15,7 @@ from hardneg.experiments.training.optimizer import Optimizer
 from hardneg.experiments.training.runtime import Record, Runtime
 from hardneg.experiments.training.steps import Steps
 from hardneg.experiments.training.stopwatch import Stopwatch
-from hardneg.miners import Planner
+from hardneg.miners import InputError, Planner
 
 
 class Trainer:
@@ -60,6 +60,8 @@ class Trainer:
         return {} if self.job.purpose == "sweep" else self.conclude(state)
 
     def restore(self) -> State:
+        if not self.job.run.started:
+            raise InputError(f"A worker cannot see {self.job.run}. Give --out a path that all nodes share, or a URI.")
         if not (found := checkpoints.latest(self.job.run)):
             return State(self.recipe.batch_size)
         state, weights, moments = found
