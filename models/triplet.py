@@ -75,13 +75,13 @@ class Triplet(Objective):
         if self.mining == "semi-hard":
             anchors = ((block == POSITIVE).sum(dim=1) * (block == NEGATIVE).any(dim=1)).sum()
             statistics["empty_band"] = 1 - len((a * len(block) + p).unique()) / anchors.clamp(min=1)
-        if self.calls % WATCH_EVERY == 0 and (warning := self.diagnose({"spread": float(statistics["spread"])})):
-            warnings.warn(warning, CollapseWarning, stacklevel=4)
+        if self.calls % WATCH_EVERY == 0 and statistics["spread"] < self.margin / 20:  # a fresh network starts narrow
+            warnings.warn(str(self.diagnose({"spread": float(statistics["spread"])})), CollapseWarning, stacklevel=4)
         self.calls += 1
         return Loss(mean_where(losses, losses > 0), anchors, statistics)
 
     def diagnose(self, statistics: Mapping[str, float]) -> str | None:
-        if statistics["spread"] >= self.margin / 20:
+        if statistics["spread"] >= self.margin / 5:
             return None
         return (
             f"The embeddings have collapsed: they lie {statistics['spread']:.2g} from their mean, and the margin is "

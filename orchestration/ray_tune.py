@@ -49,7 +49,7 @@ def runs_inside(workers: Workers) -> bool:
 
 def run_trials(director: Director, workers: Workers, at_once: int, cluster: Cluster, storage: Storage) -> None:
     """`at_once` must fit the cluster. Tune does not count Ray Train's workers, so trials could deadlock."""
-    os.environ.update(TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1", TUNE_DISABLE_SIGINT_HANDLER="1")
+    os.environ.update(TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1", TUNE_DISABLE_SIGINT_HANDLER="1", RAY_AIR_NEW_OUTPUT="0")
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     inside, (file_system, root) = runs_inside(workers), storage.root
     needs = {"CPU": workers.cpus, "GPU": workers.gpus} if inside else {"memory": 1_000_000}

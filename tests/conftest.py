@@ -50,4 +50,5 @@ def swept(pictures, cluster, tmp_path_factory):
     out = tmp_path_factory.mktemp("sweeps") / "swept"
     done = samples.command("sweep", "sweep.yaml", "--out", out, cwd=pictures.parent, env=cluster)
     assert done.returncode == 0 and not done.stderr, done.stdout + done.stderr
+    assert len(done.stdout.splitlines()) == 14, done.stdout  # none of them is Tune's
     return out, done.stdout
