@@ -38,7 +38,8 @@ class Tracker:
             with store.opening():
                 self.client = mlflow.MlflowClient(store.uri)
                 if self.client.get_experiment_by_name(name) is None:
-                    self.client.create_experiment(name, store.artifacts and (store.artifacts / name).as_uri())
+                    kind = {"mlflow.experimentKind": "custom_model_development"}  # the UI's pages for training
+                    self.client.create_experiment(name, store.artifacts and (store.artifacts / name).as_uri(), kind)
                 self.experiment = self.client.get_experiment_by_name(name)
         except Exception as error:  # each kind of store raises its own
             raise InputError(f"Cannot use MLflow at {store}: {store.cause(error)}") from None
