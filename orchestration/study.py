@@ -104,8 +104,8 @@ class Batch:
             self.ledger.save()
             return None
         job = replace(study.job(study.recipe_of(trial.settings)), run=self.ledger.run_of(trial), purpose=self.purpose)
-        trial.epochs, trial.scores, trial.seconds = job.recipe.epochs, [], 0.0
         self.ledger.save()
+        trial.epochs, trial.scores, trial.seconds = job.recipe.epochs, [], 0.0  # its checkpoint refills them, below
         if not job.run.resumable:
             job.run.start(job.data, job.digest, job.verdicts)
         job.run.write_recipe(job.recipe)
@@ -133,7 +133,7 @@ class Batch:
             best = history[history[-1]["best_epoch"] - 1]
             val = {name[4:]: value for name, value in best["metrics"].items() if name.startswith("val/")}
             tracked.log_best(best["epoch"], val, {})
-        tracked.end("FAILED" if error else "FINISHED", status=status, **({"error": error} if error else {}))
+        tracked.end("FAILED" if error else "FINISHED", status=status, error=error)
         trial.status, trial.error = status, error.strip().rpartition("\n")[2]
         self.ledger.save()
         outcome = f"failed: {trial.error}" if error else f"val {label(self.ledger.metric)} {trial.score:.3f}"

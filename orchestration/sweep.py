@@ -24,7 +24,7 @@ def run_sweep(sweep: Sweep, out: str | None, display: Display) -> dict[str, Any]
     store = TrackingStore.from_environment()
     storage = output_folder(out, sweep.name, store)
     display.status("reading the data")
-    base = Job.prepare(sweep.request.recipe(), Run(storage.inside(TRIALS)), display.progress)
+    base = Job.prepare(sweep.base(), Run(storage.inside(TRIALS)), display.progress)
     ledger = Ledger.open(storage, base, sweep.definition())
     if ledger.finished:
         display.say(f"{storage} is already finished: there is nothing to train.")

@@ -90,6 +90,17 @@ def test_mistakes_are_refused_before_ray_starts(text, message, pictures, tmp_pat
     assert not (tmp_path / "out").exists()
 
 
+def test_pins_may_nest_or_clash_with_a_swept_keys_default():
+    assert "planner.k" not in Sweep.parse("earth-dss", ["planner={k: 16}"]).space
+    ledger = played(Sweep.parse("lvs-thresholds", ["objective.positive=0.35"]))
+    assert [trial.settings for trial in ledger.trials] == [{"objective.negative": 0.3}] and len(ledger.impossible) == 2
+
+
+def test_the_order_of_a_spaces_keys_does_not_make_a_point_new(tmp_path):
+    ledger = played(sweep_of(tmp_path, "{seed: {grid: [1, 2]}, epochs: {grid: [3]}}"))
+    assert sweep_of(tmp_path, "{epochs: {grid: [3]}, seed: {grid: [1, 2]}}").next_point(ledger, print) is None
+
+
 def test_halving_stops_the_worse_half_at_a_rung_but_never_before_mining():
     others = [Trial(1, {}, "done", [0.5] * 8, epochs=8), Trial(2, {}, "stopped", [0.3] * 2, epochs=8)]
 
@@ -123,6 +134,8 @@ def test_a_sweep_survives_failures_and_scores_only_its_winner_on_test(swept, pic
     monkeypatch.chdir(pictures.parent)
     assert Request.parse(str(out / "best.yaml")).recipe().optimizer.lr == result["settings"]["optimizer.lr"]
     assert "already finished" in succeeds("sweep", "sweep.yaml", "--out", out)
+    (verdicts := out.parent / "verdicts.csv").write_text("anchor_id,candidate_id,verdict\n001,002,positive")
+    assert "data.verdicts.hash" in refuses("sweep", "sweep.yaml", f"data.verdicts={verdicts}", "--out", out)
     assert "epochs=8, but this has epochs=9" in refuses("sweep", "sweep.yaml", "epochs=9", "--out", out)
 
 

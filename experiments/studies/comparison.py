@@ -116,7 +116,7 @@ def _paired(own: dict[int, float], baseline: dict[int, float] | None) -> dict[st
     if baseline is None:
         return row
     gaps = np.array([value - baseline[seed] for seed, value in own.items() if seed in baseline])
-    if len(gaps) < 2:
+    if len(gaps) < 2 or (gaps.any() and np.ptp(gaps) < 1e-12):  # equal gaps say nothing of the noise
         return row | {"verdict": "too few runs to tell"}
     gap, reach = float(gaps.mean()), float(stats.t.ppf(0.975, len(gaps) - 1) * gaps.std(ddof=1) / np.sqrt(len(gaps)))
     verdict = "within noise" if abs(gap) <= reach + 1e-12 else "better" if gap > 0 else "worse"

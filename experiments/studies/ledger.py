@@ -1,6 +1,7 @@
 """What a sweep or a comparison has done so far. It is JSON, so a resume unpickles nothing."""
 
 from dataclasses import asdict, dataclass, field
+from hashlib import sha256
 from typing import Any, Literal
 from uuid import uuid4
 
@@ -44,7 +45,11 @@ class Ledger:
     def open(cls, storage: Storage, job: Job, definition: dict[str, Any]) -> "Ledger":
         """The folder's ledger if it is of the same study, or a new one that is not yet written."""
         recipe = {key: value for key, value in job.recipe.flat().items() if not key.startswith(FREE_ON_RESUME)}
+        recipe = {key: value for key, value in recipe.items() if f"space.{key}" not in definition}
         definition = definition | recipe | {"data.hash": job.digest}
+        if job.verdicts is not None:
+            settled = sorted(job.verdicts.to_numpy().tolist())
+            definition["data.verdicts.hash"] = sha256(to_json(settled)).hexdigest()[:16]
         if LEDGER not in (names := storage.names()):
             if taken := {TRIALS, BEST, TABLE, REPORT, RESULT} & set(names):
                 raise InputError(f"{storage} already holds {', '.join(sorted(taken))}. Choose another --out.")

@@ -1,5 +1,6 @@
 """A sweep's file, and which trial comes next."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -59,7 +60,7 @@ class Sweep:
             elif key in Settings.model_fields:
                 given[key] = _dotted(value) if key == "space" else value
             else:
-                pinned[key] = value
+                pinned |= flatten({key: value})
         try:
             settings = Settings.model_validate(given)
         except ValidationError as error:
@@ -72,7 +73,7 @@ class Sweep:
         request = Request.parse(settings.recipe, folder=path.parent).plus(flatten(settings.set), path.parent)
         sweep = cls(
             path.stem,
-            request.plus(flatten(pinned)),
+            request.plus(pinned),
             space,
             settings.model_copy(update={"search": search, "trials": trials}),
         )
@@ -81,6 +82,17 @@ class Sweep:
 
     def recipe(self, point: Layer) -> Recipe:
         return self.request.plus(flatten(point)).recipe()
+
+    def base(self) -> Recipe:
+        """The recipe with nothing swept or, if its values clash with the pinned ones, at some possible point."""
+        for point in [{}, *islice(spaces.at_random(self.space, 0), 200)]:
+            try:
+                return self.recipe(point)
+            except parts.SettingError:
+                raise
+            except InputError:
+                continue
+        return self.request.recipe()
 
     def definition(self) -> dict[str, Any]:
         """What must not change on a resume, besides the recipe and the data."""
@@ -101,11 +113,11 @@ class Sweep:
             first = min(10, max(2, (settings.trials or 0) // 3))
             points = spaces.by_optuna(self.space, settings.search_seed * 10_007 + len(ledger.trials), known, first)
         seen = {
-            repr(point) for point in (*(t.settings for t in ledger.trials), *(i["settings"] for i in ledger.impossible))
+            _key(point) for point in (*(t.settings for t in ledger.trials), *(i["settings"] for i in ledger.impossible))
         }
         for point in islice(points, None if settings.search == "grid" else len(seen) + DRAWS):
-            if repr(point) not in seen:
-                seen.add(repr(point))
+            if _key(point) not in seen:
+                seen.add(_key(point))
                 try:
                     check(self.recipe(point))
                     return point
@@ -115,7 +127,7 @@ class Sweep:
 
     def _refuse_bad_keys(self) -> None:
         """An unknown key or a value of the wrong kind is a mistake. Values that only clash are for `next_point`."""
-        self.request.recipe()
+        self.base()
         first = {key: dimension.values[0] for key, dimension in self.space.items()}
         for key, dimension in self.space.items():
             if key.partition(".")[0] in FIXED and key not in SWEPT_DATA:
@@ -128,6 +140,10 @@ class Sweep:
                     raise InputError(f"In the space: {error}") from error
                 except InputError:
                     pass
+
+
+def _key(point: Layer) -> str:
+    return json.dumps(point, sort_keys=True)
 
 
 def _dotted(space: Any, prefix: str = "") -> Any:
