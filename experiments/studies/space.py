@@ -36,9 +36,7 @@ class Dimension:
             numbers = len(values) == 2 and all(type(value) in types and abs(value) < 1e18 for value in values)
             if not numbers or values[0] > values[1] or (kind == "log-uniform" and values[0] <= 0):
                 needs = {"integer": "whole numbers", "log-uniform": "numbers above 0"}.get(kind, "numbers")
-                raise InputError(
-                    f"space.{key}: {kind} takes [low, high], two rising {needs} < 1e18, not {values!r}."
-                )
+                raise InputError(f"space.{key}: {kind} takes [low, high], two rising {needs} < 1e18, not {values!r}.")
         return cls(kind, values)
 
     def points(self) -> Any:
