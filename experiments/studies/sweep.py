@@ -53,7 +53,8 @@ class Sweep:
         given = parse_yaml(path.read_bytes(), str(path))
         if not isinstance(given, dict):
             raise InputError(f"{path} must hold a sweep: a recipe, and a space.")
-        given["space"], pinned = _dotted(given.get("space")), {}
+        given["space"] = _dotted(given.get("space"))
+        pinned: Layer = {}
         for key, value in parse_overrides(overrides).items():
             if key.startswith("space.") and isinstance(given["space"], dict):
                 given["space"][key.removeprefix("space.")] = value
