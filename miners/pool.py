@@ -11,7 +11,7 @@ from hardneg.miners.packing import pack
 from hardneg.miners.planners import Embeddings, Epoch, Planner, at_least_one
 from hardneg.miners.positives import sample_positives
 from hardneg.miners.relations import Relations
-from hardneg.miners.triplets import in_band
+from hardneg.miners.triplets import in_band, refuse_empty_band
 from hardneg.miners.warmth import Warmth
 
 POSITIVES = 32  # with one view, the band starts at the nearest of this many of a row's positives
@@ -45,7 +45,7 @@ class SemiHard(Planner):
 
     def __post_init__(self) -> None:
         at_least_one(self, "pool", "k", "per_identity", "switch_epoch", "refresh_every")
-        in_band(0, 0, self.margin)
+        refuse_empty_band(self.margin)
         if self.k > self.pool:
             raise InputError(f"k ({self.k}) cannot exceed pool ({self.pool}), the list that it is drawn from.")
 

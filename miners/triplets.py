@@ -44,7 +44,7 @@ def semi_hard(
 
     A pair whose band is empty gets none: there is no fall-back to a harder one. Memory is quadratic in the batch.
     """
-    _refuse_empty_band(margin)
+    refuse_empty_band(margin)
     if per_pair < 1:
         raise InputError(f"per_pair must be at least 1, not {per_pair}.")
     block, distances = relation_block(relations, embeddings), _squared_distances(embeddings, references).sqrt_()
@@ -84,7 +84,7 @@ def in_band(positive_distance: Any, distances: Any, margin: float, relations: An
     >>> in_band(0.30, [0.46, 0.12, 1.38], 0.40, [NEGATIVE, UNKNOWN, NEGATIVE]).tolist()
     [True, False, False]
     """
-    _refuse_empty_band(margin)
+    refuse_empty_band(margin)
     distances = torch.as_tensor(distances)
     band = (distances > positive_distance) & (distances < positive_distance + margin)
     return band if relations is NEGATIVE else band & (torch.as_tensor(relations, device=band.device) == NEGATIVE)
@@ -112,6 +112,6 @@ def _uniform(count: int, generator: torch.Generator | None, beside: Tensor) -> T
     return torch.rand(count, generator=generator, device=generator.device if generator else None).to(beside.device)
 
 
-def _refuse_empty_band(margin: float) -> None:
+def refuse_empty_band(margin: float) -> None:
     if not margin > 0:
         raise InputError(f"The margin must be above 0, not {margin}.")

@@ -45,11 +45,11 @@ def run_comparison(comparison: Comparison, out: str | None, workers: int, displa
 def _print(result: dict[str, Any], display: Display) -> None:
     """Slices first, so that the overall figures end the output."""
     tables = [(part, budget, rows) for budget, parts in result["budgets"].items() for part, rows in parts.items()]
-    lines: dict[bool, list[str]] = {True: [], False: []}
+    overall, by_slice = [], []
     wide = max(len(part) for part, *_ in tables), max(map(len, result["warnings"]))
     for part, budget, rows in tables:
         if part == "all":
-            lines[True].append(f"Test {label(result['metric'])} {BUDGETS[budget]}")
+            overall.append(f"Test {label(result['metric'])} {BUDGETS[budget]}")
         for name, row in rows.items():
             gap = (
                 f"{row['difference']:+.3f} (95%: {row['interval'][0]:+.3f} to {row['interval'][1]:+.3f})"
@@ -58,10 +58,10 @@ def _print(result: dict[str, Any], display: Display) -> None:
             )
             line = f"  {name:<{wide[1]}}  {row['mean']:.3f}  {gap}  {row.get('verdict', '')}".rstrip()
             if part == "all":
-                lines[True].append(line)
+                overall.append(line)
             elif name != BASELINE:
-                lines[False].append(f"{BUDGETS[budget]:<14}  {part:<{wide[0]}}{line}")
-    display.say("\n".join([*lines[False], *lines[True]]))
+                by_slice.append(f"{BUDGETS[budget]:<14}  {part:<{wide[0]}}{line}")
+    display.say("\n".join(by_slice + overall))
     for name, count in result["warnings"].items():
         if count["ever"]:
             display.say(

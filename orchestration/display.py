@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from hardneg.experiments.report import label
-from hardneg.experiments.training.runtime import Record
+from hardneg.experiments.training.runtime import Record, metrics_of
 
 SHOWN = ("loss", "hardness", "active")
 
@@ -44,13 +44,13 @@ class Display:
 
     def epoch(self, record: Record, epochs: int) -> None:
         metrics = record["metrics"]
-        primary = next(name for name in metrics if name.startswith("val/"))
-        seconds = sum(value for name, value in metrics.items() if name.startswith("seconds/"))
+        primary, score = next(iter(metrics_of(record, "val").items()))
+        seconds = sum(metrics_of(record, "seconds").values())
         words = [f"epoch {record['epoch']:>{len(str(epochs))}}/{epochs}", f"{record['stage']:<6}"]
         words += [f"{name} {metrics[key]:.3f}" for name in SHOWN if (key := f"train/{name}") in metrics]
         if "train/active" in metrics:
             words.append(f"batch {metrics['train/batch_size']}")
-        words += [f"val {label(primary)} {metrics[primary]:.3f}", f"{seconds:.1f} s"]
+        words += [f"val {label(primary)} {score:.3f}", f"{seconds:.1f} s"]
         if short := metrics.get("mining/rows_without_negatives"):
             words.append(f"({short:,} rows got no mined negative)")
         self.say("  ".join(words))

@@ -15,7 +15,7 @@ from hardneg.experiments.studies import halving
 from hardneg.experiments.studies.ledger import FORMAT, Ledger, Trial
 from hardneg.experiments.studies.ranking import described
 from hardneg.experiments.training import checkpoints
-from hardneg.experiments.training.runtime import Record
+from hardneg.experiments.training.runtime import Record, metrics_of
 from hardneg.orchestration import cluster
 from hardneg.orchestration.display import Display
 from hardneg.orchestration.output import resumable
@@ -131,8 +131,7 @@ class Batch:
             tracked.log_result(job.run, job.run.result())
         elif not error:
             best = history[history[-1]["best_epoch"] - 1]
-            val = {name[4:]: value for name, value in best["metrics"].items() if name.startswith("val/")}
-            tracked.log_best(best["epoch"], val, {})
+            tracked.log_best(best["epoch"], metrics_of(best, "val"), {})
         tracked.end("FAILED" if error else "FINISHED", status=status, error=error)
         trial.status, trial.error = status, error.strip().rpartition("\n")[2]
         self.ledger.save()
@@ -145,9 +144,8 @@ class Batch:
 
     def _note(self, number: int, record: Record) -> None:
         trial, _, tracked, history = self.running[number]
-        primary = next(name for name in record["metrics"] if name.startswith("val/"))
-        self.ledger.metric = primary.removeprefix("val/")
+        self.ledger.metric, score = next(iter(metrics_of(record, "val").items()))
         history.append(record)
-        trial.scores.append(record["metrics"][primary])
-        trial.seconds += sum(value for name, value in record["metrics"].items() if name.startswith("seconds/"))
+        trial.scores.append(score)
+        trial.seconds += sum(metrics_of(record, "seconds").values())
         tracked.log_epoch(record)

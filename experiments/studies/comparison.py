@@ -13,6 +13,7 @@ from hardneg.experiments.recipe import Recipe, flatten
 from hardneg.experiments.studies.ledger import Ledger
 from hardneg.experiments.studies.sweep import FIXED, SWEPT_DATA
 from hardneg.experiments.training.checkpoints import state_of
+from hardneg.experiments.training.stopwatch import PHASES
 from hardneg.miners import InputError
 
 BASELINE, RECIPE = "baseline", "recipe"
@@ -72,12 +73,13 @@ class Comparison:
 
 
 def spent(history: History, budget: str) -> np.ndarray:
-    """Epochs, steps or seconds, up to each epoch. Mining counts as time, and validation does not."""
+    """Steps or seconds up to each epoch; under `end`, nothing counts. Mining is time, and validation is not."""
     names = {
+        "end": [],
         "steps": ["train/steps"],
-        "seconds": [f"seconds/{p}" for p in ("training", "embedding", "search", "packing")],
+        "seconds": [f"seconds/{p}" for p in PHASES if p != "validation"],
     }
-    return np.cumsum([sum(record["metrics"][name] for name in names.get(budget, [])) for record in history])
+    return np.cumsum([sum(record["metrics"][name] for name in names[budget]) for record in history])
 
 
 def summarise(histories: dict[str, dict[int, History]]) -> dict[str, Any]:

@@ -15,6 +15,12 @@ from hardneg.miners import InputError
 Record = dict[str, Any]  # an epoch's `epoch`, `stage`, `best_epoch`, `warning` and `metrics`
 
 
+def metrics_of(record: Record, group: str) -> dict[str, float]:
+    """One group of an epoch's metrics, such as `val` or `seconds`, by their bare names and in order."""
+    prefix = f"{group}/"
+    return {name.removeprefix(prefix): value for name, value in record["metrics"].items() if name.startswith(prefix)}
+
+
 def _ignore(record: Record) -> None:
     pass
 
