@@ -36,6 +36,7 @@ BUILT_IN = {
         "random": "hardneg.miners:Random",
         "gps": "hardneg.miners:GPS",
         "dss": "hardneg.miners:DSS",
+        "graph": "hardneg.miners:Graph",
         "semi-hard": "hardneg.miners:SemiHard",
         "assignment": "hardneg.miners:Assignment",
     },
@@ -62,19 +63,26 @@ class SettingError(InputError):
 def find(kind: str, use: Any) -> type:
     """The class that `use` names."""
     path = BUILT_IN[kind].get(str(use), str(use))
-    if not all(word.isidentifier() for word in path.replace(":", ".", 1).split(".")) or ":" not in path:
+    if not _is_path(path):
         raise SettingError(
             f"Unknown {kind}.use {use!r}. {choices(str(use), BUILT_IN[kind])} Your own is written module:Class."
         )
-    if use not in BUILT_IN[kind] and str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    try:
-        found = _imported(path)
-    except (ImportError, AttributeError) as error:
-        raise SettingError(f"{kind}.use: cannot import {path}: {error}.") from error
+    found = _imported(path) if use in BUILT_IN[kind] else own(path, f"{kind}.use")
     if not (isinstance(found, type) and issubclass(found, _imported(BASES[kind]))):
         raise SettingError(f"{kind}.use: {path} must be a subclass of {BASES[kind].replace(':', '.')}.")
     return found
+
+
+def own(path: str, what: str) -> Any:
+    """A user's `module:name`, from the current folder or an installed package."""
+    if not _is_path(path):
+        raise SettingError(f"{what} is written module:name, not {path!r}.")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return _imported(path)
+    except (ImportError, AttributeError) as error:
+        raise SettingError(f"{what}: cannot import {path}: {error}.") from error
 
 
 def resolve(kind: str, part: Part) -> Part:
@@ -124,6 +132,10 @@ def _parameters(found: Any, kind: str) -> list[inspect.Parameter]:
         return list(inspect.signature(found.__init__, eval_str=True).parameters.values())[1:]
     except NameError:  # an annotation that only a type checker can resolve
         return list(inspect.signature(found.__init__).parameters.values())[1:]
+
+
+def _is_path(text: str) -> bool:
+    return ":" in text and all(word.isidentifier() for word in text.replace(":", ".", 1).split("."))
 
 
 def _imported(path: str) -> Any:

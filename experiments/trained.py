@@ -1,6 +1,7 @@
 """Uses a trained run, or a hub model, on a manifest."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from torch.nn.functional import normalize
 
 from hardneg.experiments.data.dataset import Dataset
+from hardneg.experiments.data.inputs import Texts
 from hardneg.experiments.data.views import Progress, quiet
 from hardneg.experiments.evaluation import measure
 from hardneg.experiments.job import SEEN, mark_seen
@@ -17,16 +19,26 @@ from hardneg.experiments.runs import Run, to_json
 from hardneg.experiments.storage import Storage, redacted, replacing
 from hardneg.experiments.training import checkpoints
 from hardneg.experiments.training.model import Model
-from hardneg.experiments.training.peers import Peers
 from hardneg.miners import InputError
+from hardneg.miners.peers import Peers
 
 FORMAT = 1  # of the folder that `embed` writes
 VECTORS = {"query": "queries.npy", "reference": "references.npy"}
 RECORD = "embeddings.json"
 
 
-def load_model(name: str) -> Model:
+def load_model(name: str, query_prompt: str | None = None, document_prompt: str | None = None) -> Model:
     """A run's best model, or a hub model: `timm/…` for pictures, and any other name for text."""
+    model = _model(name)
+    given = {"query_prompt": query_prompt, "reference_prompt": document_prompt}
+    if prompts := {key: prompt for key, prompt in given.items() if prompt is not None}:
+        if not isinstance(model.inputs, Texts):
+            raise InputError(f"Prompts go before text, which {redacted(name)} does not read.")
+        model.inputs = replace(model.inputs, **prompts)
+    return model
+
+
+def _model(name: str) -> Model:
     folder = Path(name).expanduser()
     if "://" in name or (folder.is_dir() and not (folder / "config.json").exists()):
         run = Run.open(name)
@@ -76,11 +88,17 @@ def evaluate(run: Run, manifest: str | None, columns: dict[str, str], progress: 
 
 
 def embed(
-    name: str, manifest: str, columns: dict[str, str], out: Storage, overwrite: bool, progress: Progress = quiet
+    name: str,
+    manifest: str,
+    columns: dict[str, str],
+    out: Storage,
+    overwrite: bool,
+    progress: Progress = quiet,
+    prompts: tuple[str | None, str | None] = (None, None),
 ) -> dict[str, Any]:
     """Write a vector for each row and view, in the manifest's order, and a record of how they were made."""
     folder, taken = out.on_disk(), out.refuse_to_replace([RECORD, *VECTORS.values()], overwrite)
-    model = load_model(name)
+    model = load_model(name, *prompts)
     data = _load(model, manifest, columns, progress, strict=False)
     if not (views := [view for view in data.views if view.present.any()]):
         raise InputError(f"{data.manifest.source} has nothing to embed: every query is empty.")
@@ -97,6 +115,7 @@ def embed(
     record = {
         "format": FORMAT,
         "model": redacted(name),
+        "run": str(run) if (run := Run(Storage(name))).started else None,
         "manifest": manifest,
         "data_hash": data.digest(model.inputs),
         "metric": metric,

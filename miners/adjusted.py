@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from hardneg.miners.gallery import Gallery
+from hardneg.miners.neighbours import Ranking, first_negatives
 from hardneg.miners.planners import Embeddings
-from hardneg.miners.relations import NEGATIVE, Relations
 
 PAIRS_AT_ONCE = 1 << 21
 
@@ -49,26 +50,26 @@ class Scorer:
 
 
 def best_negatives(
-    score: Callable[[np.ndarray], Tensor], rows: np.ndarray, k: int, relations: Relations
+    score: Callable[[np.ndarray], Tensor], at: np.ndarray, k: int, gallery: Gallery, rows: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The `k` best negatives of each row, best first, and their scores; -1 and minus infinity fill a short list.
+    """The `k` best negatives of `rows[at]`, best first, and their scores; -1 and minus infinity fill a short list.
 
-    `score` gives a block of rows against all columns, with minus infinity where a pair is out of the running.
+    `score` gives a block of `at` against all columns, with minus infinity where a pair is out of the running.
     """
-    size = len(relations)
-    lists, values = np.full((len(rows), k), -1, np.int32), np.full((len(rows), k), -np.inf, np.float32)
-    step = max(16, PAIRS_AT_ONCE // size)
-    for start in range(0, len(rows), step):
-        block = rows[start : start + step]
-        scores = score(block)
-        top, columns = (part.cpu().numpy() for part in scores.topk(min(k + 16, size)))
-        negative = relations.between(block[:, None], columns) == NEGATIVE
-        if len(short := np.flatnonzero((negative.sum(1) < k) & (top[:, -1] > -np.inf))):
-            barred = torch.as_tensor(relations.between(block[short, None], np.arange(size)) != NEGATIVE)
-            again = scores[short].masked_fill_(barred.to(scores.device), -torch.inf).topk(top.shape[1])
-            top[short], columns[short], negative[short] = again[0].cpu().numpy(), again[1].cpu().numpy(), True
-        keep = negative & (top > -np.inf)
-        place = keep.cumsum(axis=1) - 1
-        at = np.nonzero(keep & (place < k))
-        lists[start + at[0], place[at]], values[start + at[0], place[at]] = columns[at], top[at]
-    return lists, values
+    relations, anchors = gallery.relations, rows[at]
+    theirs, ours = torch.from_numpy(relations.identities[gallery.rows]), relations.barred_identities(anchors)
+
+    def rank(which: np.ndarray, depth: int) -> Ranking:
+        parts = []
+        for block in np.array_split(which, -(-len(which) // max(16, PAIRS_AT_ONCE // len(gallery)))):
+            scores = score(at[block])
+            if depth > 2 * k:  # a large label is in the way
+                scores.masked_fill_((torch.from_numpy(ours[block, None]) == theirs).to(scores.device), -torch.inf)
+            parts.append(scores.topk(depth))
+        scores, columns = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
+        return scores.numpy(), columns.masked_fill_(scores == -torch.inf, -1).numpy()
+
+    def relate(which: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return gallery.between(anchors[which, None], columns)
+
+    return first_negatives(rank, relate, relations.most_negatives(anchors, k), k, len(gallery))[:2]

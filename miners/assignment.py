@@ -11,6 +11,7 @@ from torch import Tensor
 from hardneg.miners.adjusted import Scorer, best_negatives
 from hardneg.miners.auction import Lists, auction
 from hardneg.miners.errors import InputError
+from hardneg.miners.gallery import Gallery
 from hardneg.miners.planners import Embeddings, Epoch, Planner, at_least_one
 from hardneg.miners.positives import sample_positives
 from hardneg.miners.relations import Relations
@@ -78,6 +79,9 @@ class Assignment(Planner):
         """A column for each epoch until the next refresh."""
         rounds = min(self.refresh_every, (epoch.of or 2**31) - epoch.number + 1)
         return self._problem(epoch, table).solve(lists, rounds)
+
+    def passes(self, relations: Relations) -> int:
+        return 2 if relations.two_views else 4
 
     def in_use(self, epoch: int, neighbours: np.ndarray) -> np.ndarray:
         return neighbours[:, [(epoch - 1) % self.refresh_every]]
@@ -157,7 +161,8 @@ class _Problem:
             net[at[0], used[block][at]] = -torch.inf
             return net
 
-        return best_negatives(score, rows, CANDIDATES, self.relations)
+        every = np.arange(len(self.relations))
+        return best_negatives(score, rows, CANDIDATES, Gallery(self.relations, every), every)
 
     def _values(self, scores: Tensor, rows: np.ndarray, columns: Any) -> Tensor:
         scores.sub_(self.means[columns]).mul_(self.weights[0])

@@ -1,5 +1,6 @@
-"""Labels of any type as small whole numbers."""
+"""Labels and contents of any type as small whole numbers."""
 
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,16 @@ EMPTY = -1
 
 def encode(values: Any) -> np.ndarray:
     """Number the distinct values from 0 in order of appearance. None, NaN and "" become `EMPTY`."""
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iu" and values.ndim == 1:
+        _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
+        return np.argsort(np.argsort(firsts))[inverse]
     seen: dict[Any, int] = {}
     items = values.tolist() if hasattr(values, "tolist") else values
     items = (v.item() if hasattr(v, "item") else v for v in items)  # a tensor would hash by its address
     codes = (EMPTY if v is None or (v == v) is not True or v == "" else seen.setdefault(v, len(seen)) for v in items)
     return np.fromiter(codes, np.int64)
+
+
+def fold(text: str) -> str:
+    """Texts that differ only in case and spaces are one content."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())

@@ -1,16 +1,71 @@
 """Lists of each row's nearest negatives, on the ground or by embedding. -1 fills a short list."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from hardneg.miners.errors import InputError
-from hardneg.miners.relations import NEGATIVE, Relations
-from hardneg.miners.search import Metric, nearest
+from hardneg.miners.gallery import Gallery
+from hardneg.miners.relations import NEGATIVE, POSITIVE, UNKNOWN, Relations
+from hardneg.miners.search import Method, Metric, build_index
 
-PAIRS_AT_ONCE = 1 << 22
+PAIRS_AT_ONCE = 1 << 21
+
+Ranking = tuple[np.ndarray, np.ndarray]  # scores and columns, best first. A column of -1 ends a list
+
+
+class Negatives(NamedTuple):
+    """[Q, k] columns and float32 scores, and how many positive and unknown pairs were passed over for each row."""
+
+    columns: np.ndarray
+    scores: np.ndarray
+    positive: np.ndarray
+    unknown: np.ndarray
+
+
+class Neighbours:
+    """Searches a gallery for negatives, however many positives outrank them. `references` are its columns' vectors."""
+
+    def __init__(
+        self, gallery: Gallery, references: Any, metric: Metric, index: Method = "exact", device: Any = None
+    ) -> None:
+        self.gallery = gallery
+        self.index = build_index(references, metric, gallery.relations.identities[gallery.rows], index, device)
+
+    def search(
+        self,
+        rows: np.ndarray,
+        queries: Any,
+        k: int,
+        floors: np.ndarray | None = None,
+        ceilings: np.ndarray | None = None,
+        taken: np.ndarray | None = None,
+    ) -> tuple[Negatives, np.ndarray, np.ndarray]:
+        """Also gives the counts over each ceiling, and which lists met their floor. `taken` rows are passed over."""
+        relations, queries = self.gallery.relations, queries if torch.is_tensor(queries) else np.asarray(queries)
+        above, floored = np.zeros(len(rows), np.int64), np.zeros(len(rows), bool)
+        groups = relations.barred_identities(rows)
+
+        def rank(which: np.ndarray, depth: int) -> Ranking:
+            part = slice(which[0], which[-1] + 1) if which[-1] - which[0] < len(which) else which
+            found = self.index.search(
+                queries[part], depth, None if ceilings is None else ceilings[which], groups[which]
+            )
+            scores, columns, above[which] = (part.cpu().numpy() for part in found)
+            if floors is not None:
+                low = (scores < floors[which, None]) & (columns >= 0)
+                columns[low], floored[which] = -1, low.any(axis=1)
+            return scores, columns
+
+        def relate(which: np.ndarray, columns: np.ndarray) -> np.ndarray:
+            answer = self.gallery.between(rows[which, None], columns)
+            for rows_taken in () if taken is None else taken[which].T:
+                answer[self.gallery.rows[columns] == rows_taken[:, None]] = UNKNOWN
+            return answer
+
+        return first_negatives(rank, relate, relations.most_negatives(rows, k), k, len(self.gallery)), above, floored
 
 
 def similar_negatives(
@@ -20,11 +75,14 @@ def similar_negatives(
     relations: Relations,
     metric: Metric = "cosine",
     rows: np.ndarray | None = None,
+    index: Method = "exact",
+    distinct: bool = False,
 ) -> np.ndarray:
     """For each query, the `k` negatives that score highest, hardest first, as [Q, k] int32.
 
     `references` has a vector for every row of `relations`. `rows` says whose the queries are, if they
     are only some. If k negatives exist anywhere they are found, however many positives outrank them.
+    With `distinct`, a content that several rows share is listed once, by the first of them.
 
     >>> points = [[0.0], [1.0], [3.0]]
     >>> similar_negatives(points, points, 2, Relations(3, labels=list("aab")), "euclidean").tolist()
@@ -36,12 +94,12 @@ def similar_negatives(
             f"There are {len(queries)} queries for {len(rows)} rows "
             f"and {len(references)} references for {len(relations)}."
         )
-    queries = queries if isinstance(queries, torch.Tensor) else np.asarray(queries)
-
-    def search(which: np.ndarray, depth: int) -> np.ndarray:
-        return torch.as_tensor(nearest(queries[which], references, depth, metric)[1]).cpu().numpy()
-
-    return _first_negatives(search, rows, k, relations, deepest=len(relations))
+    gallery = Gallery.of(relations, distinct=True) if distinct else Gallery(relations, np.arange(len(relations)))
+    if len(gallery) < len(relations):
+        references = (references if torch.is_tensor(references) else np.asarray(references))[gallery.rows]
+    device = next((side.device for side in (queries, references) if torch.is_tensor(side) and side.is_cuda), None)
+    columns = Neighbours(gallery, references, metric, index, device).search(rows, queries, k)[0].columns
+    return gallery.rows_of(columns) if len(gallery) < len(relations) else columns
 
 
 def nearby_negatives(k: int, relations: Relations) -> np.ndarray:
@@ -51,31 +109,46 @@ def nearby_negatives(k: int, relations: Relations) -> np.ndarray:
     lists = np.full((len(relations), k), -1, np.int32)
     for rows, tree in relations.places.trees():
 
-        def search(which: np.ndarray, depth: int, rows: np.ndarray = rows, tree: Any = tree) -> np.ndarray:
-            found = tree.query(tree.data[which], depth, workers=torch.get_num_threads())[1]
-            return rows[found.reshape(len(which), depth)]
+        def rank(which: np.ndarray, depth: int, rows: np.ndarray = rows, tree: Any = tree) -> Ranking:
+            metres, found = tree.query(tree.data[which], depth, workers=torch.get_num_threads())
+            return -metres.reshape(len(which), depth), rows[found.reshape(len(which), depth)]
 
-        lists[rows] = _first_negatives(search, rows, k, relations, deepest=len(rows))
+        def relate(which: np.ndarray, others: np.ndarray, rows: np.ndarray = rows) -> np.ndarray:
+            return relations.between(rows[which, None], others)
+
+        lists[rows] = first_negatives(rank, relate, relations.most_negatives(rows, k), k, len(rows)).columns
     return lists
 
 
-def _first_negatives(
-    search: Callable[[np.ndarray, int], np.ndarray],
-    rows: np.ndarray,
+def first_negatives(
+    rank: Callable[[np.ndarray, int], Ranking],
+    relate: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    wanted: np.ndarray,
     k: int,
-    relations: Relations,
     deepest: int,
-) -> np.ndarray:
-    """Keep the first k negatives of each ranking, and search deeper for the rows that fall short."""
-    lists = np.full((len(rows), k), -1, np.int32)
-    pending, depth = np.arange(len(rows)), min(k + 8, deepest)
+) -> Negatives:
+    """Keep the first k negatives of each ranking, and rank deeper for the rows that have fewer than `wanted`."""
+    size = len(wanted)
+    found = Negatives(np.full((size, k), -1, np.int32), np.full((size, k), -np.inf, "f4"), *np.zeros((2, size), int))
+    pending, depth = np.flatnonzero((wanted > 0) & (deepest > 0)), min(k + 2 + k // 32, deepest)
     while len(pending):
-        for which in np.array_split(pending, -(-len(pending) * depth // PAIRS_AT_ONCE)):
-            ranking = search(which, depth)
-            negative = relations.between(rows[which, None], ranking) == NEGATIVE
+        short = []
+        for which in np.array_split(pending, min(len(pending), -(-len(pending) * depth // PAIRS_AT_ONCE))):
+            scores, columns = rank(which, depth)
+            relations = relate(which, columns)
+            negative = (relations == NEGATIVE) & (columns >= 0)
+            if (simple := negative[:, :k].all(axis=1) & (depth >= k)).any():
+                found.columns[which[simple]], found.scores[which[simple]] = columns[simple, :k], scores[simple, :k]
+            which, scores, columns, relations, negative = (
+                a[~simple] for a in (which, scores, columns, relations, negative)
+            )
             place = negative.cumsum(axis=1, dtype=np.int32)
             at = np.nonzero(negative & (place <= k))
-            lists[which[at[0]], place[at] - 1] = ranking[at]
-        pending = pending[lists[pending, -1] < 0] if depth < deepest else pending[:0]
-        depth = min(4 * depth, deepest)
-    return lists
+            to = which[at[0]], place[at] - 1
+            found.columns[to], found.scores[to] = columns[at], scores[at]
+            for counts, kind in ((found.positive, POSITIVE), (found.unknown, UNKNOWN)):
+                counts[which] = ((relations == kind) & (columns >= 0) & (place < k)).sum(axis=1)
+            short.append(which[(place[:, -1] < wanted[which]) & (columns[:, -1] >= 0)])
+        pending = np.concatenate(short) if depth < deepest else pending[:0]
+        depth = min(4 * depth + 16, deepest)
+    return found

@@ -33,38 +33,68 @@ def pack(
 
     The rows that cannot fill a last batch are dropped, unless they number `smallest` or are all there is.
     """
-    size = len(relations)
-    if batch_size < 1:
-        raise InputError(f"batch_size must be at least 1, not {batch_size}.")
-    lists = np.empty((size, 0), np.int32) if neighbours is None else np.require(neighbours, np.int32, ["C", "W"])
-    if lists.ndim != 2 or len(lists) != size or lists.max(initial=-1) >= size:
-        raise InputError(f"neighbours must hold a list of rows for each of the {size} rows.")
-    if relations.otherwise != NEGATIVE:  # negatives are then too rare to meet by chance
-        k = k or max(1, batch_size // 4)
-        lists = _with_reviewed(lists, relations, k, rng)
-    k = lists.shape[1] if k is None else k
-    if relations.two_views:
-        partners, groups, width = np.empty((size, 0), np.int32), relations.contents.references, 1
-        queue = rng.permutation(size)
-    else:
-        partners, width = sample_positives(relations, PARTNERS, rng), 2
-        labels = np.full(size, -1) if relations.labels is None else relations.labels
-        groups = np.where(labels < 0, size + np.arange(size), labels)
-        queue = rng.permutation(np.flatnonzero(partners[:, 0] >= 0))
-        if not len(queue):
-            raise InputError("No row has a positive: give a reference, a shared label, or a positive radius.")
-    if relations.otherwise != NEGATIVE:
-        queue = queue[np.argsort(lists[queue, 0] < 0, kind="stable")]
-    places = -(-batch_size // width)
-    shares = np.bincount(groups[queue], minlength=groups.max() + 1) * places / len(queue)  # of one batch
-    caps = np.where(shares > 1, np.ceil(shares + np.sqrt(shares)), 1).clip(max=max(1, places - 1)).astype(np.int64)
+    packing = Packing(relations, batch_size, rng)
+    return packing.batches(None if neighbours is None else packing.checked(neighbours), k, smallest)
 
-    fill = _warmth.choose(_fill, size * (4 + k / 4 + partners.shape[1] / 4))
-    rows = fill(queue, lists, k, partners, groups, caps, places * width, rng)
-    batches = np.split(rows, range(places * width, len(rows), places * width))
-    if len(batches) > 1 and len(batches[-1]) < min(smallest or batch_size, batch_size):
-        batches.pop()
-    return [batches[at] for at in rng.permutation(len(batches))]  # else hardness would fade through the epoch
+
+class Packing:
+    """A `queue` of anchors, their `partners`, and the `groups` of rows of which a batch may hold only `caps`."""
+
+    def __init__(self, relations: Relations, batch_size: int, rng: np.random.Generator) -> None:
+        size, self.relations, self.batch_size, self.rng = len(relations), relations, batch_size, rng
+        if batch_size < 1:
+            raise InputError(f"batch_size must be at least 1, not {batch_size}.")
+        if relations.two_views:
+            self.partners, self.groups, self.width = np.empty((size, 0), np.int32), relations.contents.references, 1
+            self.queue = rng.permutation(size)
+        else:
+            self.partners, self.width = sample_positives(relations, PARTNERS, rng), 2
+            labels = np.full(size, -1) if relations.labels is None else relations.labels
+            self.groups = np.where(labels < 0, size + np.arange(size), labels)
+            self.queue = rng.permutation(np.flatnonzero(self.partners[:, 0] >= 0))
+            if not len(self.queue):
+                raise InputError("No row has a positive: give a reference, a shared label, or a positive radius.")
+        self.places = -(-batch_size // self.width)
+        counts = np.bincount(self.groups[self.queue], minlength=self.groups.max() + 1)
+        shares = counts * self.places / len(self.queue)  # of one batch
+        self.caps = np.where(shares > 1, np.ceil(shares + np.sqrt(shares)), 1).clip(max=max(1, self.places - 1))
+        self.caps = self.caps.astype(np.int64)
+
+    def checked(self, neighbours: np.ndarray) -> np.ndarray:
+        lists, size = np.require(neighbours, np.int32, ["C", "W"]), len(self.relations)
+        if lists.ndim != 2 or len(lists) != size or lists.max(initial=-1) >= size:
+            raise InputError(f"neighbours must hold a list of rows for each of the {size} rows.")
+        return lists
+
+    def fix_partners(self) -> np.ndarray:
+        """Choose the partners now, and leave only anchors in the queue. Returns each row's anchor, or -1."""
+        heads = np.full(len(self.relations), -1)
+        if self.width == 1:
+            return np.arange(len(heads))
+        rows = self._filled(np.empty((len(heads), 0), np.int32), 0, np.full(len(self.caps), len(heads)))
+        self.queue, self.partners = rows[::2].copy(), np.full((len(heads), 1), -1, np.int32)
+        self.partners[self.queue, 0] = rows[1::2]
+        heads[rows[1::2]] = self.queue
+        heads[self.queue] = self.queue
+        return heads
+
+    def batches(
+        self, lists: np.ndarray | None = None, k: int | None = None, smallest: int | None = None
+    ) -> list[np.ndarray]:
+        lists = np.empty((len(self.relations), 0), np.int32) if lists is None else lists
+        if self.relations.otherwise != NEGATIVE:  # negatives are then too rare to meet by chance
+            k = k or max(1, self.batch_size // 4)
+            lists = _with_reviewed(lists, self.relations, k, self.rng)
+            self.queue = self.queue[np.argsort(lists[self.queue, 0] < 0, kind="stable")]
+        rows, size = self._filled(lists, lists.shape[1] if k is None else k, self.caps), self.places * self.width
+        batches = np.split(rows, range(size, len(rows), size))
+        if len(batches) > 1 and len(batches[-1]) < min(smallest or self.batch_size, self.batch_size):
+            batches.pop()
+        return [batches[at] for at in self.rng.permutation(len(batches))]  # else hardness would fade through the epoch
+
+    def _filled(self, lists: np.ndarray, k: int, caps: np.ndarray) -> np.ndarray:
+        fill = _warmth.choose(_fill, len(lists) * (4 + k / 4 + self.partners.shape[1] / 4))
+        return fill(self.queue.copy(), lists, k, self.partners, self.groups, caps, self.places * self.width, self.rng)
 
 
 def _with_reviewed(lists: np.ndarray, relations: Relations, k: int, rng: np.random.Generator) -> np.ndarray:
@@ -121,7 +151,8 @@ def _fill(
                     if other >= 0 and not used[other]:
                         partner = other
                         break
-                rows[count + 1], used[partner] = partner, True
+                rows[count + 1] = partner
+                used[partner] |= partners.shape[1] > 1  # a fixed partner may be an anchor too
             rows[count], used[row] = row, True
             taken[groups[row]] += 1
             count += 2 if partners.shape[1] else 1

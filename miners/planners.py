@@ -10,7 +10,8 @@ from hardneg.miners.errors import InputError
 from hardneg.miners.neighbours import nearby_negatives, similar_negatives
 from hardneg.miners.packing import pack
 from hardneg.miners.relations import Relations
-from hardneg.miners.search import Metric
+from hardneg.miners.search import Method, Metric
+from hardneg.miners.search.approximate import refuse_unknown
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class Embeddings:
     queries: Any
     references: Any
     metric: Metric = "cosine"
+
+    def queries_of(self, rows: np.ndarray) -> Any:
+        """Without a copy, if the rows are a run."""
+        run = len(rows) and (np.diff(rows) == 1).all()
+        return self.queries[rows[0] : rows[-1] + 1] if run else self.queries[rows]
 
 
 class Planner:
@@ -67,6 +73,10 @@ class Planner:
         """Whatever must be decided over all rows' lists together."""
         return lists
 
+    def passes(self, relations: Relations) -> int:
+        """How many times an epoch shows each row."""
+        return 1
+
     def in_use(self, epoch: int, neighbours: np.ndarray) -> np.ndarray:
         """The part of the lists that this epoch draws on."""
         return neighbours
@@ -74,6 +84,32 @@ class Planner:
     def plan(self, epoch: Epoch, neighbours: np.ndarray | None = None) -> list[np.ndarray]:
         """The epoch's batches, as arrays of rows."""
         raise NotImplementedError(f"{type(self).__name__} must define plan().")
+
+
+class Refreshing(Planner):
+    """A planner that mines from `switch_epoch` on, and again every `refresh_every` epochs."""
+
+    switch_epoch: int
+    refresh_every: int
+
+    def __post_init__(self) -> None:
+        at_least_one(self, "switch_epoch", "refresh_every")
+        refuse_unknown(getattr(self, "index", "exact"))
+
+    def stage(self, epoch: int) -> str:
+        return "random" if epoch < self.switch_epoch else super().stage(epoch)
+
+    def refreshes(self, epoch: int) -> bool:
+        return epoch >= self.switch_epoch and (epoch - self.switch_epoch) % self.refresh_every == 0
+
+    def lists_for(self, epoch: Epoch, neighbours: np.ndarray | None) -> np.ndarray | None:
+        """None before the switch."""
+        if epoch.number < self.switch_epoch:
+            return None
+        if neighbours is None:
+            name = type(self).__name__
+            raise InputError(f"From epoch {self.switch_epoch} on, {name} needs the lists that search() returns.")
+        return neighbours
 
 
 @dataclass(frozen=True)
@@ -99,9 +135,7 @@ class GPS(Planner):
     pool: int | None = None
 
     def __post_init__(self) -> None:
-        at_least_one(self, "k", "pool")
-        if self.k and self.pool and self.k > self.pool:
-            raise InputError(f"k ({self.k}) cannot exceed pool ({self.pool}), the list that it is drawn from.")
+        k_within_pool(self)
 
     def sizes(self, batch_size: int) -> tuple[int, int]:
         """k and K, with their defaults filled in."""
@@ -125,7 +159,7 @@ class GPS(Planner):
 
 
 @dataclass(frozen=True)
-class DSS(GPS):
+class DSS(GPS, Refreshing):
     """Dynamic Similarity Sampling: batches of the negatives that the model itself finds hardest.
 
     From Sample4Geo, arXiv:2303.11851. `k` and `pool` are as for `GPS`.
@@ -134,6 +168,7 @@ class DSS(GPS):
         switch_epoch: the first epoch of DSS.
         refresh_every: how many epochs the lists serve.
         warmup: how batches are made before the switch.
+        index: `exact`, or faiss's `ivf` or `hnsw`.
 
     >>> planner, epoch = DSS(switch_epoch=1), Epoch(1, batch_size=4, relations=Relations(8, two_views=True))
     >>> lists = planner.search(epoch, Embeddings(np.eye(8), np.eye(8)), np.arange(8))
@@ -144,28 +179,26 @@ class DSS(GPS):
     switch_epoch: int = 5
     refresh_every: int = 4
     warmup: Literal["random", "gps"] = "random"
+    index: Method = "exact"
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        at_least_one(self, "switch_epoch", "refresh_every")
+        GPS.__post_init__(self)
+        Refreshing.__post_init__(self)
         if self.warmup not in ("random", "gps"):
             raise InputError(f"warmup must be 'random' or 'gps', not {self.warmup!r}.")
 
     def stage(self, epoch: int) -> str:
         return self.warmup if epoch < self.switch_epoch else "dss"
 
-    def refreshes(self, epoch: int) -> bool:
-        return epoch >= self.switch_epoch and (epoch - self.switch_epoch) % self.refresh_every == 0
-
     def search(self, epoch: Epoch, table: Embeddings, rows: np.ndarray) -> np.ndarray:
         pool = min(self.sizes(epoch.batch_size)[1], len(epoch.relations))
-        return similar_negatives(table.queries[rows], table.references, pool, epoch.relations, table.metric, rows)
+        return similar_negatives(
+            table.queries_of(rows), table.references, pool, epoch.relations, table.metric, rows, self.index
+        )
 
     def plan(self, epoch: Epoch, neighbours: np.ndarray | None = None) -> list[np.ndarray]:
-        if epoch.number < self.switch_epoch:
+        if self.lists_for(epoch, neighbours) is None:
             return super().plan(epoch) if self.warmup == "gps" else Random().plan(epoch)
-        if neighbours is None:
-            raise InputError(f"From epoch {self.switch_epoch} on, DSS needs the lists that search() returns.")
         return pack(epoch.relations, epoch.batch_size, epoch.rng(), neighbours, self.sizes(epoch.batch_size)[0])
 
 
@@ -178,3 +211,9 @@ def at_least_one(planner: Planner, *names: str) -> None:
     for name in names:
         if (value := getattr(planner, name)) is not None and value < 1:
             raise InputError(f"{name} must be at least 1, not {value}.")
+
+
+def k_within_pool(planner: Any) -> None:
+    at_least_one(planner, "k", "pool")
+    if planner.k and planner.pool and planner.k > planner.pool:
+        raise InputError(f"k ({planner.k}) cannot exceed pool ({planner.pool}), the list that it is drawn from.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -121,13 +122,44 @@ class Relations:
         rows = np.asarray(rows)
         return self.between(rows[:, None], rows[None, :])
 
+    @property
+    def candidate_contents(self) -> np.ndarray:
+        """A number for the content that each row offers as a negative."""
+        return self.contents.references if self.two_views else self.contents.queries
+
+    @cached_property
+    def identities(self) -> np.ndarray:
+        """A number for each row's label or, without one, its content."""
+        if self.labels is None:
+            return self.candidate_contents
+        return np.where(self.labels == EMPTY, self.size + self.candidate_contents, self.labels)
+
+    def barred_identities(self, rows: np.ndarray) -> np.ndarray:
+        """For each of `rows`, an identity that holds no negative of it, or -1 if a verdict says otherwise."""
+        first, second = self.verdicts.pairs[self.verdicts.answers == NEGATIVE].T
+        overruled = first[self.identities[first] == self.identities[second]]
+        return np.where(np.isin(rows, overruled), -1, self.identities[rows])
+
+    def most_negatives(self, rows: np.ndarray, limit: int) -> np.ndarray:
+        """At most `limit` for each row, and fewer where only verdicts can make negatives, so that searches end."""
+        known = [self.labels[rows] != EMPTY] if self.labels is not None else []
+        if (places := self.places) is not None:  # another site is apart even without a position
+            known.append(places.sites[rows] != EMPTY if places.sites.any() else places[rows].known)
+        by_rule = (np.any(known, axis=0) if known else True) & (self.otherwise == NEGATIVE)
+        reviewed = np.bincount(self.verdicts.pairs[self.verdicts.answers == NEGATIVE, 0], minlength=self.size)
+        return np.where(by_rule, limit, np.minimum(reviewed[rows], limit))
+
 
 class _Contents:
     """Which query contents go with which reference contents."""
 
     def __init__(self, size: int, queries: Any, references: Any) -> None:
-        columns = [[None] * size if column is None else column for column in (queries, references)]
-        codes = encode(np.concatenate([np.fromiter(column, object) for column in columns]))
+        given = [column for column in (queries, references) if column is not None]
+        if not all(isinstance(column, np.ndarray) and column.dtype.kind == "i" for column in given):
+            given = [np.fromiter(column, object) for column in given]
+        codes = np.full(2 * size, EMPTY)
+        if given:
+            codes[size * (queries is None) :][: size * len(given)] = encode(np.concatenate(given))
         empty = codes == EMPTY
         codes[empty] = codes.max(initial=EMPTY) + 1 + np.arange(empty.sum())  # equal to nothing else
         self.queries, self.references = codes[:size], codes[size:]

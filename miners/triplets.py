@@ -1,7 +1,7 @@
 """In-batch miners. Each returns `(anchors, positives, negatives)`: int64 indices, chosen without gradients.
 
-`relations` is the batch's block from `Relations.among`. With `references`, anchors index `embeddings` and the
-other two index `references`. Distances are Euclidean, and nothing is normalised unasked.
+`relations` is the batch's block from `Relations.among`, or a label for each row. With `references`, anchors index
+`embeddings` and the other two index `references`. Distances are Euclidean, and nothing is normalised unasked.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hardneg.miners.errors import InputError
-from hardneg.miners.relations import NEGATIVE, POSITIVE
+from hardneg.miners.relations import NEGATIVE, POSITIVE, UNKNOWN
 
 Triplets = tuple[Tensor, Tensor, Tensor]
 
@@ -24,7 +24,7 @@ def batch_hard(embeddings: Tensor, relations: Any, references: Tensor | None = N
     >>> [part.tolist() for part in batch_hard(torch.tensor([[5.0], [0.0], [0.0]]), block)]
     [[1, 2], [2, 1], [0, 0]]
     """
-    block, squares = relation_block(relations, embeddings), _squared_distances(embeddings, references)
+    block, squares = relation_block(relations, embeddings, references), _squared_distances(embeddings, references)
     farthest = squares.masked_fill(block != POSITIVE, -torch.inf).max(dim=1)
     nearest = squares.masked_fill_(block != NEGATIVE, torch.inf).min(dim=1)
     anchors = ((farthest.values != -torch.inf) & (nearest.values != torch.inf)).nonzero()[:, 0]
@@ -47,7 +47,10 @@ def semi_hard(
     refuse_empty_band(margin)
     if per_pair < 1:
         raise InputError(f"per_pair must be at least 1, not {per_pair}.")
-    block, distances = relation_block(relations, embeddings), _squared_distances(embeddings, references).sqrt_()
+    block, distances = (
+        relation_block(relations, embeddings, references),
+        _squared_distances(embeddings, references).sqrt_(),
+    )
     ranked, order = distances.masked_fill(block != NEGATIVE, torch.inf).sort(dim=1, stable=True)
     anchors, positives = (block == POSITIVE).nonzero(as_tuple=True)
     # Each anchor's positives, packed to the left, are looked up in its ranked negatives.
@@ -90,11 +93,16 @@ def in_band(positive_distance: Any, distances: Any, margin: float, relations: An
     return band if relations is NEGATIVE else band & (torch.as_tensor(relations, device=band.device) == NEGATIVE)
 
 
-def relation_block(relations: Any, embeddings: Tensor) -> Tensor:
-    """`relations` as a tensor on the batch's device."""
+def relation_block(relations: Any, embeddings: Tensor, references: Tensor | None = None) -> Tensor:
+    """`relations` as a square tensor on the batch's device."""
     block = torch.as_tensor(relations, device=embeddings.device)
+    if block.shape == (len(embeddings),):
+        block = (block[:, None] == block).view(torch.int8).mul_(POSITIVE - NEGATIVE).add_(NEGATIVE)
+        block.fill_diagonal_(UNKNOWN if references is None else POSITIVE)
     if block.shape != (len(embeddings), len(embeddings)):
-        raise InputError(f"A batch of {len(embeddings)} rows needs square relations, not {tuple(block.shape)}.")
+        raise InputError(
+            f"A batch of {len(embeddings)} rows needs square relations or a label for each, not {tuple(block.shape)}."
+        )
     return block
 
 

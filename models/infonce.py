@@ -40,11 +40,11 @@ class InfoNCE(Objective):
         self.log_scale = nn.Parameter(torch.tensor(-math.log(temperature)), requires_grad=learn_temperature)
 
     def forward(self, queries: Tensor, references: Tensor | None, relations: Any) -> Loss:
-        block = relation_block(relations, queries)
+        block = relation_block(relations, queries, references)
         if references is None:
             end = len(queries) // 2 * 2
             queries, references, block = queries[:end:2], queries[1::2], block[:end:2, 1::2]
-        elif not (isinstance(relations, Tensor) and relations.is_cuda) and (relations.diagonal() != POSITIVE).any():
+        elif not block.is_cuda and (block.diagonal() != POSITIVE).any():
             raise InputError("Each query's own reference must be a positive: make the Relations with two_views=True.")
         paired = block.diagonal() == POSITIVE
         negative = block == NEGATIVE

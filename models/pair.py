@@ -26,7 +26,10 @@ class PairLoss(Objective):
         self.log_scale, self.threshold = (nn.Parameter(torch.tensor(float(x))) for x in (math.log(scale), threshold))
 
     def forward(self, queries: Tensor, references: Tensor | None, relations: Any) -> Loss:
-        block, evens = relation_block(relations, queries), torch.arange(0, len(queries) - 1, 2, device=queries.device)
+        block, evens = (
+            relation_block(relations, queries, references),
+            torch.arange(0, len(queries) - 1, 2, device=queries.device),
+        )
         planned = torch.zeros_like(block, dtype=torch.bool)
         planned[evens, evens + 1] = True
         if references is not None:

@@ -55,7 +55,7 @@ class SoftThresholds(Objective):
         with torch.autocast(queries.device.type, enabled=False):
             locations = normalize(at_least_float32(queries).reshape(len(queries), -1, queries.shape[-1]), dim=-1)
             scores = torch.einsum("iud,jd->iju", locations, normalize(at_least_float32(references)))
-        return self.of_scores(scores, relation_block(relations, queries))
+        return self.of_scores(scores, relation_block(relations, queries, references))
 
     def of_scores(self, scores: Tensor, block: Tensor) -> Loss:
         """The loss from cosines [frame, sound, location]."""

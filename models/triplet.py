@@ -54,7 +54,7 @@ class Triplet(Objective):
         self.metric, self.calls = "cosine" if normalize else "euclidean", 0
 
     def forward(self, queries: Tensor, references: Tensor | None, relations: Any) -> Loss:
-        block, left = relation_block(relations, queries), self._prepared(queries)
+        block, left = relation_block(relations, queries, references), self._prepared(queries)
         right = left if references is None else self._prepared(references)
         a, p, n = self._mine(left, block, right)
         anchor, positive, negative = left.index_select(0, a), right.index_select(0, p), right.index_select(0, n)

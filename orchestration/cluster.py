@@ -24,6 +24,9 @@ class Cluster:
     folder: Path
     scratch: Path | None
 
+    def __str__(self) -> str:
+        return f"{'a private' if self.private else 'your'} Ray cluster"
+
     @property
     def private(self) -> bool:
         return self.scratch is not None
@@ -57,6 +60,12 @@ def connect() -> Iterator[Cluster]:
                 raise InputError(f"Cannot join the Ray cluster at {address}: {error}") from error
         signal.signal(signal.SIGTERM, on_terminate)  # Ray has put in its own, which skips our clean-up
         yield Cluster(folder, home)
+
+
+def live_nodes() -> list[dict[str, float]]:
+    import ray
+
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 def _refuse_unreachable(address: str) -> None:

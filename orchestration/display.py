@@ -42,6 +42,12 @@ class Display:
     def progress(self, task: str, done: int, total: int) -> None:
         self.bars.update(self.bar, description=task, completed=min(done, total - 1e-6), total=total)
 
+    def steps(self, task: str, done: int, total: int) -> None:
+        """As `progress`, but a log or a pipe gets a line too, at each twentieth."""
+        self.progress(task, done, total)
+        if self.bars.disable and total > 1 and 20 * done // total > 20 * (done - 1) // total:
+            self.say(f"{task}: {done:,} of {total:,}")
+
     def epoch(self, record: Record, epochs: int) -> None:
         metrics = record["metrics"]
         primary, score = next(iter(metrics_of(record, "val").items()))

@@ -23,21 +23,17 @@ from ray.util.queue import Empty, Queue
 from hardneg.experiments.data.views import Progress
 from hardneg.experiments.job import Job
 from hardneg.experiments.training.loop import Trainer
-from hardneg.experiments.training.peers import Peers
 from hardneg.experiments.training.runtime import Record, Runtime
 from hardneg.experiments.training.table import Table
 from hardneg.miners import InputError
-from hardneg.orchestration.cluster import Cluster
+from hardneg.miners.peers import Peers
+from hardneg.orchestration.cluster import Cluster, live_nodes
 from hardneg.orchestration.errors import WorkerError
-from hardneg.orchestration.sizing import MOST_CPUS, Node, Workers, size
+from hardneg.orchestration.sizing import MOST_CPUS, Workers, size
 from hardneg.orchestration.table_actor import RemoteTable
 
 RAYS_OWN = ".ray"  # Ray Train's bookkeeping, in the run's folder while it trains
 START_ATTEMPTS = 30  # of a minute each, on a cluster that is busy or growing
-
-
-def live_nodes() -> list[Node]:
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
 def fit_workers(job: Job, asked: int | None, cluster: Cluster, say: Callable[[str], None]) -> Workers:

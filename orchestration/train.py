@@ -67,7 +67,7 @@ def _execute(job: Job, resuming: bool, asked: int | None, store: TrackingStore, 
             from hardneg.orchestration import ray_train  # imports Ray, which `connect` must come before
 
             workers = ray_train.fit_workers(job, asked, joined, display.say)
-            where = f"on {'a private' if joined.private else 'your'} Ray cluster: {workers}"
+            where = f"on {joined}: {workers}"
             loop = partial(ray_train.train_on_ray, job, workers, joined, display.progress, on_epoch)
 
         display.status("opening MLflow")

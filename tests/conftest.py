@@ -6,7 +6,7 @@ from hardneg.orchestration.privacy import silence_mlflow
 from tests import clusters, samples
 
 silence_mlflow()
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_OFFLINE"] = os.environ["TRITON_INTERPRET"] = "1"
 for name in ("RAY_ADDRESS", "MLFLOW_EXPERIMENT_NAME"):
     os.environ.pop(name, None)
 

@@ -212,3 +212,44 @@ def family(study, uri=None):
     experiments = [client.get_experiment_by_name("hardneg").experiment_id]
     (parent,) = client.search_runs(experiments, f"tags.`hardneg.run` = '{tag}'")
     return parent, client.search_runs(experiments, f"tags.`mlflow.parentRunId` = '{parent.info.run_id}'")
+
+
+def at_cosines(*cosines):
+    """Unit vectors whose cosines with (1, 0) are these."""
+    return np.array([[cosine, (1 - cosine**2) ** 0.5] for cosine in cosines])
+
+
+def vector_project(folder, table, queries, references=None):
+    """The arguments of `mine` for this table and these vectors."""
+    pd.DataFrame(table).to_csv(folder / "items.csv", index=False)
+    arguments = ["mine", folder / "items.csv"]
+    for name, vectors in {"queries": queries, "references": references}.items():
+        if vectors is not None:
+            np.save(folder / f"{name}.npy", np.asarray(vectors))
+            arguments += [f"--{name}", folder / f"{name}.npy"]
+    return arguments
+
+
+def mined(out, *arguments):
+    """The table that `mine` writes, as text, and its record."""
+    succeeds(*arguments, "--out", out, "--overwrite")
+    record = json.loads(out.with_name(f"{out.name}.record.json").read_text())
+    if out.suffix == ".jsonl":
+        return [json.loads(line) for line in out.read_text().splitlines()], record
+    return pd.read_csv(out, dtype=str, keep_default_na=False), record
+
+
+def negatives_of(table, anchor):
+    return table.loc[table["anchor_id"] == anchor, "negative_id"].tolist()
+
+
+def twin_project(folder):
+    """60 labels of three items. The last five repeat the first five, and `truth` says so."""
+    rng, labels = np.random.default_rng(0), np.arange(180) // 3
+    truth = labels % 55
+    table = {"id": ["=1+1", *(f"{n:03d}" for n in range(1, 180))], "label": labels, "truth": truth}
+    table |= {
+        "query": [f"=SUM(A{n}) </script><script>x" for n in range(180)],
+        "family": [["<script>x", "b"][n % 2] for n in labels],
+    }
+    return vector_project(folder, table, rng.normal(size=(55, 16))[truth] + 0.2 * rng.normal(size=(180, 16)))

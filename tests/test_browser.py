@@ -3,11 +3,13 @@
 import json
 import shutil
 
+import numpy as np
+import pandas as pd
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.clusters import serving
-from tests.samples import HARDNEG, family, tracked
+from tests.samples import HARDNEG, family, sound_project, succeeds, tracked, twin_project, vector_project
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")]
@@ -55,3 +57,41 @@ def test_a_sweeps_report_and_its_nested_runs(page, swept, ui):
     page.goto(f"{ui[0]}/#/compare-runs?runs={json.dumps(done)}&experiments={json.dumps([parent.info.experiment_id])}")
     expect(page.get_by_text("Parallel Coordinates Plot").first).to_be_visible(timeout=60_000)
     expect(page.get_by_text("planner.k", exact=True).first).to_be_visible(timeout=60_000)
+
+
+def test_a_review_by_keyboard_survives_a_reload_and_comes_back_as_verdicts(page, tmp_path):
+    succeeds(*twin_project(tmp_path), "--out", tmp_path / "out.csv")
+    succeeds("audit", "draw", tmp_path / "out.csv", "--out", folder := tmp_path / "audit", "--budget", 5)
+    problems = []
+    page.on("pageerror", lambda error: problems.append(error))
+    page.goto((folder / "review.html").as_uri())
+    expect(page.locator("#anchor p")).to_contain_text("</script><script>x")
+    page.keyboard.press("p")
+    page.locator("#reviewer").press_sequentially("=pun")  # these letters are no shortcuts here
+    for key in ("Enter", "n", "u", "ArrowLeft", "N"):
+        page.keyboard.press(key)
+    page.reload()
+    expect(page.locator("#status")).to_have_text("Pair 4 of 5. 3 answered.")
+    with page.expect_download() as download:
+        page.keyboard.press("e")
+    download.value.save_as(tmp_path / "export.csv")
+    assert "Added 3 new" in succeeds("audit", "add", folder, tmp_path / "export.csv") and not problems
+    lines = [line.split(",")[2:] for line in (folder / "verdicts.csv").read_text().splitlines()[1:]]
+    assert lines == [[verdict, "'=pun", "person"] for verdict in ("positive", "negative", "negative")]
+
+
+def test_the_review_shows_pictures_and_plays_sounds_without_fetching_anything(page, tmp_path):
+    sound_project(tmp_path)
+    table = pd.read_csv(tmp_path / "manifest.csv")[["id", "query", "reference"]]
+    run = vector_project(tmp_path, table, *np.random.default_rng(0).normal(size=(2, len(table), 4)))
+    succeeds(*run, "--out", tmp_path / "out.csv")
+    succeeds("audit", "draw", tmp_path / "out.csv", "--out", tmp_path / "audit", "--budget", 3)
+    fetched = []
+    page.on("request", lambda request: fetched.append(request.url))
+    page.set_viewport_size({"width": 420, "height": 800})
+    page.goto((tmp_path / "audit/review.html").as_uri())
+    page.keyboard.press("2")
+    expect(page.locator("#candidate audio")).to_have_js_property("ended", True)
+    expect(page.locator("#anchor img")).to_have_js_property("naturalWidth", 40)
+    assert len([url for url in fetched if not url.startswith("data:")]) == 1
+    assert page.evaluate("document.documentElement.scrollWidth") <= 420

@@ -1,4 +1,4 @@
-"""`nearest` against float64 brute force, on both paths."""
+"""`nearest` against float64 brute force, on every path."""
 
 import os
 import subprocess
@@ -8,15 +8,31 @@ import numpy as np
 import pytest
 import torch
 
-from hardneg.miners import InputError, nearest
+from hardneg.miners import Approximate, Index, InputError, nearest
 from hardneg.miners.search import dense, exact
+from hardneg.miners.search.approximate import recall
 
 METRICS = ["cosine", "dot", "euclidean"]
 
 
-@pytest.fixture(params=["dense", "screen"])
+PATHS = ["dense", "integers", "tiles", "uncentred", "streamed", "triton"]
+
+
+def take(path, monkeypatch):
+    """Send every search down one path. Without a GPU, Triton's interpreter runs its kernels."""
+    monkeypatch.setattr(exact, "SMALL", np.inf if path == "dense" else 0)
+    monkeypatch.setattr(exact, "FEW", np.inf if path == "uncentred" else 0)
+    monkeypatch.setattr(exact._screen_warmth, "worth", 0 if path == "integers" else np.inf)
+    monkeypatch.setattr(exact, "_on_gpu", lambda _: path in ("streamed", "triton"))
+    monkeypatch.setattr(exact, "_rows_that_fit", lambda rows, _: 700 if path == "streamed" else len(rows))
+    monkeypatch.setenv("HARDNEG_TRITON", str(int(path == "triton")))
+    if path == "triton":
+        pytest.importorskip("triton")
+
+
+@pytest.fixture(params=PATHS[:-1])
 def path(request, monkeypatch):
-    monkeypatch.setattr(exact._screen_warmth, "worth", 0 if request.param == "screen" else np.inf)
+    take(request.param, monkeypatch)
 
 
 def brute_scores(queries, references, metric):
@@ -66,13 +82,62 @@ def test_awkward_vectors_are_exact_and_the_paths_agree(kind, metric, monkeypatch
     rng = np.random.default_rng(0)
     queries, references = awkward(kind, 37, 33, rng), awkward(kind, 9001, 33, rng)
     found = []
-    for worth in (0, np.inf):
-        monkeypatch.setattr(exact._screen_warmth, "worth", worth)
+    for path in PATHS[:-1]:
+        take(path, monkeypatch)
         found.append(assert_exact(queries, references, 20, metric))
-    assert (found[0] == found[1]).mean() > 0.99  # scores that straddle the 12th digit may swap
+        assert (found[0] == found[-1]).mean() > 0.99  # scores that straddle the 12th digit may swap
 
 
-@pytest.mark.parametrize("seed", range(30))
+def assert_sifted(queries, references, k, metric, rng):
+    """Each ceiling is some reference's own score, so ties with it abound."""
+    truth, every = brute_scores(queries, references, metric), np.arange(len(queries))
+    ceilings = np.sort(truth)[every, (len(references) * rng.random(len(queries)) ** 0.3).astype(int)]
+    ceilings[:3] = np.inf, -np.inf, np.sort(truth[2])[k // 2]
+    theirs, ours = rng.integers(5, size=len(references)), rng.integers(-1, 5, size=len(queries))
+    found = Index(references, metric, theirs).search(queries, k, ceilings, ours)
+    truth[ours[:, None] == theirs] = -np.inf
+    # Within these margins of a ceiling, the order of a float64 sum decides.
+    low, high = ((truth > (ceilings * (1 + np.sign(ceilings) * gap))[:, None]).sum(1) for gap in (1e-11, 1e-13))
+    assert (low <= found.above.numpy()).all() and (found.above.numpy() <= high).all()
+    ranked = np.pad(-np.sort(-truth), [(0, 0), (0, k)], constant_values=-np.inf)
+    expected = np.take_along_axis(ranked, found.above.numpy()[:, None] + np.arange(k), 1)
+    np.testing.assert_allclose(found.scores, expected, rtol=1e-11)
+    listed = found.indices.numpy() >= 0
+    assert (listed == np.isfinite(expected)).all()
+    np.testing.assert_allclose(truth[every[:, None], found.indices][listed], expected[listed], rtol=1e-11)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_ceilings_and_groups_apply_to_the_whole_table(kind, metric, path):
+    rng = np.random.default_rng(5)
+    assert_sifted(awkward(kind, 23, 17, rng), awkward(kind, 1500, 17, rng), 12, metric, rng)
+
+
+@pytest.mark.parametrize(("kind", "metric"), [(kind, METRICS[at % 3]) for at, kind in enumerate(KINDS)])
+def test_the_triton_kernels_are_exact(kind, metric, monkeypatch):
+    take("triton", monkeypatch)
+    rng = np.random.default_rng(6)
+    queries, references = awkward(kind, 4, 70, rng), awkward(kind, 1100, 70, rng)
+    assert_exact(queries, references, 9, metric)
+    assert_sifted(queries, references, 9, metric, rng)
+
+
+@pytest.mark.parametrize("method", ["ivf", "hnsw"])
+@pytest.mark.parametrize("metric", METRICS)
+def test_an_approximate_index_finds_most_and_never_runs_short(method, metric):
+    rng = np.random.default_rng(7)
+    points = (2 * rng.normal(size=(30, 12))[rng.integers(30, size=4000)] + rng.normal(size=(4000, 12))).astype("f4")
+    index, groups = Approximate(points, metric, np.arange(4000), method), np.arange(50)
+    found, truth = index.search(points[:50], 10, groups=groups), brute_scores(points[:50], points, metric)
+    np.testing.assert_allclose(found.scores, np.take_along_axis(truth, found.indices.numpy(), 1))
+    np.fill_diagonal(truth, -np.inf)
+    assert recall(found.indices.numpy(), np.argsort(-truth)[:, :10]) > 0.85
+    deep = index.search(points[:50], 10, ceiling := np.median(truth, axis=1))
+    assert deep.indices.min() >= 0 and (deep.scores.numpy() <= ceiling[:, None]).all()
+
+
+@pytest.mark.parametrize("seed", range(20))
 def test_random_shapes(seed, path):
     rng = np.random.default_rng(seed)
     count, size, width = rng.integers(1, 60), rng.integers(1, 3000), rng.integers(1, 130)
@@ -95,13 +160,16 @@ def test_parallel_vectors_tie_under_cosine(path):
 
 @pytest.mark.parametrize("metric", METRICS)
 @pytest.mark.parametrize("kind", ["plain", "sorted", "nearly collapsed", "far from the origin"])
-def test_the_screen_proves_its_own_answers(kind, metric, monkeypatch):
-    rng = np.random.default_rng(2)
-    redone, redo = [], dense.candidates
-    monkeypatch.setattr(exact._screen_warmth, "worth", 0)
-    monkeypatch.setattr(dense, "candidates", lambda rows, *rest: redone.append(len(rows)) or redo(rows, *rest))
-    nearest(awkward(kind, 500, 48, rng), awkward(kind, 5000, 48, rng), 32, metric)
-    assert sum(redone) <= 10
+@pytest.mark.parametrize("screen", ["integers", "tiles", "triton"])
+def test_a_screen_proves_its_own_answers(screen, kind, metric, monkeypatch):
+    rng, count = np.random.default_rng(2), 3 if screen == "triton" else 500
+    redone, redo = [], dense.Dense.candidates
+    take(screen, monkeypatch)
+    monkeypatch.setattr(dense.Dense, "candidates", lambda *given: redone.append(len(given[1])) or redo(*given))
+    queries, references = awkward(kind, count, 48, rng), awkward(kind, 2500, 48, rng)
+    best = Index(references, metric).search(queries, 32)
+    nearest(queries, references, 8, metric, ceiling=best.scores[:, -1])
+    assert sum(redone) <= count // 25
 
 
 def test_threads_do_not_change_the_answer(path):
@@ -170,11 +238,12 @@ real = codegen.get_host_cpu_features
 codegen.get_host_cpu_features = lambda: "+avx512bw"
 from hardneg.miners.search import exact, kernels
 codegen.get_host_cpu_features = real
-from tests.test_search import METRICS, assert_exact
-exact._screen_warmth.worth = 0
+from tests.test_search import METRICS, assert_exact, assert_sifted
+exact._screen_warmth.worth = exact.SMALL = 0
 rng = np.random.default_rng(0)
 for metric in METRICS:
     assert_exact(rng.standard_normal((50, 37)), rng.standard_normal((5000, 37)), 20, metric)
+    assert_sifted(rng.standard_normal((50, 37)), rng.standard_normal((5000, 37)), 20, metric, rng)
 assert kernels.COLUMNS == 32 and kernels.scan.signatures
 """
     subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)})

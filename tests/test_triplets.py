@@ -1,5 +1,7 @@
 """Batch-hard and semi-hard mining, their loss, and batch growth."""
 
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -88,6 +90,25 @@ def test_the_swap_needs_a_negative_pair():
     places = Places.from_metres([0, 9, 55], [0, 0, 0])  # the last two are 46 m apart, in the ignored band
     block = Relations(3, places=places, positive_within=10, negative_beyond=50).among(range(3))
     assert Triplet()(line(0, 1, 1.1), None, block).value.item() == pytest.approx(0.1)
+
+
+@pytest.mark.slow
+def test_semi_hard_needs_quadratic_memory_at_most():
+    code = """
+import resource, torch
+from hardneg.miners import semi_hard
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+assert len(semi_hard(torch.randn(4096, 16), torch.arange(4096) // 4)[0]) > 4096
+assert 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) < 40 * 4096**2
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_zero_distances_have_finite_gradients():
+    points, labels = torch.tensor([[5.0], [0.0], [0.0]], requires_grad=True), torch.tensor([1, 0, 0])
+    assert torch.stack(batch_hard(points, labels), 1).tolist() == [[1, 2, 0], [2, 1, 0]]
+    Triplet(margin=6)(points, None, labels).value.backward()
+    assert points.grad.isfinite().all() and points.grad.any()
 
 
 def test_a_lone_class_is_no_anchor():

@@ -76,7 +76,8 @@ class Dataset:
 
     def relations(self, **rules: Any) -> Relations:
         """The relations among these rows. `rules` are further arguments of `Relations`."""
-        contents = [[key or None for key in view.content.tolist()] for view in self.views]
+        blanks = 2 * np.arange(2 * len(self)).reshape(2, -1)  # hashes are odd, so these equal nothing
+        contents = [np.where(view.present, view.content, blanks[at]) for at, view in enumerate(self.views)]
         return Relations(
             len(self),
             two_views=self.references is not None,

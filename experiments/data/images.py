@@ -47,7 +47,7 @@ class Images(Inputs):
             return cell
         with Image.open(cell) if isinstance(cell, str) else Image.fromarray(cell) as image:
             image.draft("RGB", (max(height, width),) * 2)
-            rgb = _as_rgb(ImageOps.exif_transpose(image))
+            rgb = as_rgb(ImageOps.exif_transpose(image))
             return np.asarray(rgb.resize((width, height), Image.Resampling.BILINEAR))
 
     def augment(self, queries: Any, references: Any, seeds: Seeds) -> tuple[Any, Any]:
@@ -75,14 +75,14 @@ class Images(Inputs):
         return windows[np.arange(len(items)), top, left, 0]
 
 
-def picture(image: Image.Image) -> Preview:
+def picture(image: Image.Image, within: tuple[int, int] = (384, 192)) -> Preview:
     file, kind = io.BytesIO(), "png" if max(image.size) <= 64 else "jpeg"
-    image.thumbnail((384, 192))
+    image.thumbnail(within)
     image.save(file, kind)
     return Preview(file.getvalue(), f"image/{kind}")
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def as_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F":
         raise ValueError("its floating-point pixels have no fixed range; save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white

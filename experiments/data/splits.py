@@ -26,24 +26,24 @@ def held_out_unit(manifest: Manifest, settings: Data) -> str:
     return unit
 
 
-def refuse_leaks(manifest: Manifest, settings: Data) -> None:
-    """Raise if the held-out unit is in two splits. Gallery-only rows are exempt."""
+def refuse_leaks(manifest: Manifest, settings: Data, setting: str = "data.holdout") -> None:
+    """Raise if the held-out unit is in two splits. Gallery-only rows are exempt. `setting` is for the message."""
     unit = held_out_unit(manifest, settings)
     if unit == "none" or "split" not in manifest:
         return
     split = np.where(manifest.column("role") == "gallery", UNUSED, manifest.column("split"))
     for first, second in combinations(("train", "val", "test"), 2):
         rows, others = np.flatnonzero(split == first), np.flatnonzero(split == second)
-        twins = _twins(manifest, unit, rows, others, settings.positive_within)
-        if len(leaks := np.flatnonzero(twins >= 0)):
-            row, twin = rows[leaks[0]], twins[leaks[0]]
+        found = twins(manifest, unit, rows, others, settings.positive_within)
+        if len(leaks := np.flatnonzero(found >= 0)):
+            row, twin = rows[leaks[0]], found[leaks[0]]
             shared = f"a place (within {settings.positive_within:g} m)"
             if not _by_place(manifest, unit):
                 shared = f"the {unit} {manifest.column(unit)[row]!r}"
             raise InputError(
                 f"{manifest.source} leaks: row {manifest.id(row)!r} in {first} and row {manifest.id(twin)!r} in "
                 f"{second} share {shared}. In all, {len(leaks):,} of the {first} rows leak into {second}. Keep "
-                f"each {unit} in one split, or set data.holdout to what is really held out, or to none."
+                f"each {unit} in one split, or set {setting} to what is really held out, or to none."
             )
 
 
@@ -72,8 +72,7 @@ def with_splits(manifest: Manifest, settings: Data, alike: np.ndarray) -> Manife
     for near, kept in combinations(("train", "val", "test"), 2) if _by_place(manifest, unit) else ():
         rows = np.flatnonzero(split == near)
         radius = max(settings.positive_within, (settings.negative_beyond or 0) * (near == "train"))
-        twins = _twins(manifest, unit, rows, np.flatnonzero(split == kept), radius)
-        split[rows[twins >= 0]] = UNUSED
+        split[rows[twins(manifest, unit, rows, np.flatnonzero(split == kept), radius) >= 0]] = UNUSED
     for name in ("train", "val"):
         if not (split == name).any():
             raise InputError(f"No {name} rows lie beyond the recipe's radii from the held-out places.")
@@ -95,9 +94,11 @@ def _by_place(manifest: Manifest, unit: str) -> bool:
     return unit == "place" and manifest.places is not None
 
 
-def _twins(manifest: Manifest, unit: str, rows: np.ndarray, others: np.ndarray, radius: float) -> np.ndarray:
+def twins(manifest: Manifest, unit: str, rows: np.ndarray, others: np.ndarray, radius: float) -> np.ndarray:
     """For each of `rows`, one of `others` with the same unit, or -1."""
-    twins = np.full(len(rows), -1)
+    owners = np.full(len(rows), -1)
+    if unit == "none":
+        return owners
     if (places := manifest.places) is None or not _by_place(manifest, unit):
         keys = manifest.column(unit)
         owner = dict(zip(keys[others], others, strict=True)) | {"": -1}
@@ -107,8 +108,8 @@ def _twins(manifest: Manifest, unit: str, rows: np.ndarray, others: np.ndarray, 
         here = np.flatnonzero(known & (places.sites[rows] == places.sites[others[members[0]]]))
         found = np.asarray(tree.query(places.points[rows[here]], distance_upper_bound=radius + 1e-6)[1])
         here, closest = here[found < tree.n], others[members[found[found < tree.n]]]
-        twins[here] = np.where(places.metres(rows[here], closest) <= radius, closest, -1)
-    return twins
+        owners[here] = np.where(places.metres(rows[here], closest) <= radius, closest, -1)
+    return owners
 
 
 def _blocks(places: Places) -> np.ndarray:

@@ -18,18 +18,22 @@ import pyarrow.parquet
 from hardneg.miners.errors import InputError, choices
 
 SEPARATORS = ",;\t"
-FORMULA = r"[=+@\t\r]|-(?![\d.e-]+$)"  # a cell that a spreadsheet would run
 HEADER_WITHIN = 30  # lines
 
 
 def read_table(
-    path: Path, known: Collection[str], renames: Mapping[str, str] | None = None, usual: Mapping[str, str] | None = None
+    path: Path,
+    known: Collection[str],
+    renames: Mapping[str, str] | None = None,
+    usual: Mapping[str, str] | None = None,
+    other_names: Collection[str] = (),
+    may_be_empty: bool = False,
 ) -> pd.DataFrame:
     """Read CSV, TSV, Parquet or JSON Lines, gzipped or not.
 
     Names are in lower case, cells are stripped, an empty cell is "", and blank rows are gone. The header is
-    the early line that holds most of the `known` names. `renames` maps our names to the file's.
-    So does `usual`, but only where the file has such a column.
+    the early line that holds most of the `known` and `other_names`. `renames` maps our names to the file's.
+    So does `usual`, but only where the file has such a column. `attrs["spelled"]` has each name as the file wrote it.
     """
     renames, usual = ({_name(k): _name(v) for k, v in (names or {}).items()} for names in (renames, usual))
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
@@ -43,20 +47,23 @@ def read_table(
         elif suffix in (".jsonl", ".ndjson", ".json"):
             table = _json_lines(data.decode("utf-8-sig"), path)
         else:
-            table = _delimited(data.decode("utf-8-sig"), {*known, *renames.values(), *usual.values()}, path)
+            table = _delimited(
+                data.decode("utf-8-sig"), {*known, *other_names, *renames.values(), *usual.values()}, path
+            )
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
     except (OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
+    spelled = {_name(name): str(name).strip() for name in table.columns} | table.attrs
     table.columns = pd.Index([_name(name) for name in table.columns])
     table = table.loc[:, table.columns != ""]
     if table.columns.has_duplicates:
         raise InputError(f"{path} has two columns named {table.columns[table.columns.duplicated()][0]!r}.")
     table = pd.DataFrame({name: table[name].fillna("").astype(str).str.strip() for name in table})
     table = table[(table != "").any(axis=1)].reset_index(drop=True)
-    if table.empty:
+    if table.empty and not may_be_empty:
         raise InputError(f"{path} has no rows.")
     renames = {k: v for k, v in usual.items() if v in table and v not in renames.values()} | renames
     for ours, theirs in renames.items():
@@ -64,7 +71,9 @@ def read_table(
             raise InputError(f"A column cannot be mapped to {ours!r}. {choices(ours, known)}")
         if theirs not in table:
             raise InputError(f"{path} has no column {theirs!r}. {choices(theirs, table.columns)}")
-    return table.drop(columns=list(renames.values())).assign(**{k: table[v] for k, v in renames.items()})
+    table = table.drop(columns=list(renames.values())).assign(**{k: table[v] for k, v in renames.items()})
+    table.attrs["spelled"] = spelled | {ours: spelled[theirs] for ours, theirs in renames.items()}
+    return table
 
 
 def _name(header: Any) -> str:
@@ -118,14 +127,17 @@ def _quoted(cell: str) -> str:
 
 
 def _json_lines(text: str, path: Path) -> pd.DataFrame:
-    records = []
+    records, spelled = [], dict[str, str]()
     for number, line in enumerate(text.split("\n"), 1):
         try:
             record = json.loads(line.strip() or "{}", parse_int=str, parse_float=str, parse_constant=lambda _: None)
             records.append({_name(key): _text(value) for key, value in record.items()})
+            spelled = spelled or {_name(key): key.strip() for key in record}
         except (ValueError, AttributeError) as error:
             raise InputError(f"{path}, line {number}: JSON Lines needs one whole object on each line.") from error
-    return pd.DataFrame(records, dtype=str)
+    table = pd.DataFrame(records, dtype=str)
+    table.attrs.update(spelled.items())
+    return table
 
 
 def _parquet(data: bytes) -> pd.DataFrame:

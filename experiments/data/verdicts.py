@@ -1,59 +1,93 @@
 """Reviewers' verdicts on pairs, kept by id."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import pandas as pd
 
 from hardneg.experiments.data.manifest import Manifest
 from hardneg.experiments.data.tables import read_table
+from hardneg.experiments.data.writing import unescaped
 from hardneg.miners import InputError, Relation
 from hardneg.miners.errors import choices
 
 PAIR = ["anchor_id", "candidate_id"]
+FIELDS = [*PAIR, "verdict", "reviewer", "role"]
 WORDS = {"verdict": ["positive", "negative", "unknown"], "role": ["model", "person", "adjudicator"]}
+CORPUS = "corpus:"  # begins the id of a candidate that is no row of the manifest
 
 
 def read_verdicts(path: Path, manifest: Manifest, two_views: bool) -> pd.DataFrame:
-    """One verdict for each pair that the file names.
+    """One verdict for each pair that the file names."""
+    lines = read_lines(path, read_table(path, FIELDS, may_be_empty=True))
+    if not manifest.has_ids:
+        raise InputError(f"Verdicts are kept by id, so {manifest.source} needs an id column.")
+    return settled(with_known_ids(lines, path, manifest.table["id"], manifest.source), two_views)
 
-    A reviewer's last line counts. People outrank models, and the last adjudicator outranks both. Equals who
-    disagree make the pair unknown.
-    """
-    table = read_table(path, [*PAIR, "verdict", "reviewer", "role"])
+
+def read_lines(path: Path, table: pd.DataFrame) -> pd.DataFrame:
+    """The `FIELDS` of the lines that have a verdict, in order."""
     for name in (*PAIR, "verdict"):
         if name not in table:
             raise InputError(f"{path} has no column {name!r}. {choices(name, table.columns)}")
-    if not manifest.has_ids:
-        raise InputError(f"Verdicts are kept by id, so {manifest.source} needs an id column.")
-    table = table.assign(reviewer=table.get("reviewer", ""), role=table.get("role", ""))
+    table = table.assign(reviewer=table.get("reviewer", ""), role=table.get("role", "")).astype(str)
     table = table.assign(verdict=table["verdict"].str.lower(), role=table["role"].str.lower().replace("", "person"))
-    table = table[table["verdict"] != ""]  # not reviewed yet
-
-    def refuse(bad: pd.Series, problem: str) -> None:
-        for anchor, candidate in table.loc[bad, PAIR].head(1).itertuples(index=False):
-            raise InputError(f"{path}, pair ({anchor!r}, {candidate!r}): {problem}")
-
+    table = table.loc[table["verdict"] != "", FIELDS]  # the rest are not reviewed yet
     for name, words in WORDS.items():
-        refuse(~table[name].isin(words), f"{name} must be one of {', '.join(words)}.")
-    for name in PAIR:
-        refuse(~table[name].isin(manifest.table["id"]), f"{manifest.source} has no row with this {name}.")
-    refuse((table[PAIR[0]] == table[PAIR[1]]) & (table["verdict"] == "negative"), "a row is no negative of itself.")
+        _refuse(table, ~table[name].isin(words), path, f"{name} must be one of {', '.join(words)}.")
+    itself = (table[PAIR[0]] == table[PAIR[1]]) & (table["verdict"] == "negative")
+    _refuse(table, itself, path, "a row is no negative of itself.")
+    return table.assign(reviewer=unescaped(table["reviewer"]))
 
-    if not two_views:
-        table = table.assign(anchor_id=table[PAIR].min(axis=1), candidate_id=table[PAIR].max(axis=1))
+
+def with_known_ids(lines: pd.DataFrame, path: Path, ids: Collection[str], source: str) -> pd.DataFrame:
+    """Takes off the apostrophe that kept an id from running as a formula."""
+    for name in PAIR:
+        plain = unescaped(lines[name])
+        lines = lines.assign(**{name: plain.where(plain.isin(ids), lines[name])})
+        known = lines[name].isin(ids) | lines[name].str.startswith(CORPUS)
+        _refuse(lines, ~known, path, f"{source} has no row with this {name}.")
+    return lines
+
+
+def unordered(table: pd.DataFrame, two_views: bool) -> pd.DataFrame:
+    """With one view, a pair is the same either way round."""
+    first, second = (table[name] for name in PAIR)
+    keep = (first <= second) | two_views
+    return table.assign(anchor_id=first.where(keep, second), candidate_id=second.where(keep, first))
+
+
+def latest(lines: pd.DataFrame, two_views: bool) -> pd.DataFrame:
+    """A reviewer's last line on a pair counts, and only the last adjudicator's."""
+    lines = unordered(lines, two_views)
+    lines = lines.assign(reviewer=lines["reviewer"].mask(lines["role"] == "adjudicator", ""))
+    return lines.drop_duplicates([*PAIR, "role", "reviewer"], keep="last")
+
+
+def deciding(lines: pd.DataFrame, two_views: bool) -> pd.DataFrame:
+    """People outrank models, and an adjudicator outranks both. Equals who disagree make the pair unknown."""
+    table = latest(lines, two_views)
     table = table.assign(rank=table["role"].map(WORDS["role"].index))
-    table = table.assign(reviewer=table["reviewer"].mask(table["role"] == "adjudicator", ""))
-    table = table.drop_duplicates([*PAIR, "role", "reviewer"], keep="last")
     table = table[table["rank"] == table.groupby(PAIR)["rank"].transform("max")]
     agreed = table.groupby(PAIR)["verdict"].transform("nunique") == 1
-    return table.assign(verdict=table["verdict"].where(agreed, "unknown")).drop_duplicates(PAIR)[[*PAIR, "verdict"]]
+    return table.assign(verdict=table["verdict"].where(agreed, "unknown")).drop_duplicates(PAIR)
+
+
+def settled(lines: pd.DataFrame, two_views: bool) -> pd.DataFrame:
+    return deciding(lines, two_views)[[*PAIR, "verdict"]]
 
 
 def by_row(verdicts: pd.DataFrame, manifest: Manifest) -> dict[tuple[int, int], Relation]:
     """Those verdicts whose rows are both in `manifest`."""
-    rows = {name: row for row, name in enumerate(manifest.column("id"))}
+    ids = pd.Index(manifest.table["id"])
+    anchors, candidates = (ids.get_indexer(pd.Index(verdicts[name])).tolist() for name in PAIR)
     return {
-        (rows[anchor], rows[candidate]): Relation[verdict.upper()]
-        for anchor, candidate, verdict in verdicts.itertuples(index=False)
-        if anchor in rows and candidate in rows
+        (anchor, candidate): Relation[verdict.upper()]
+        for anchor, candidate, verdict in zip(anchors, candidates, verdicts["verdict"], strict=True)
+        if anchor >= 0 and candidate >= 0
     }
+
+
+def _refuse(lines: pd.DataFrame, bad: pd.Series, path: Path, problem: str) -> None:
+    for anchor, candidate in lines.loc[bad, PAIR].head(1).itertuples(index=False):
+        raise InputError(f"{path}, pair ({anchor!r}, {candidate!r}): {problem}")

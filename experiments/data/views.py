@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import unicodedata
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -11,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from hardneg.experiments.data.inputs import Inputs, Side
 from hardneg.experiments.data.manifest import Manifest
 from hardneg.miners import InputError
+from hardneg.miners.codes import fold
 
 KEEP_BYTES = 1 << 30  # a column that decodes to less than this stays in memory
 ABSENT = 0
@@ -68,13 +69,20 @@ def read_view(manifest: Manifest, side: Side, inputs: Inputs, progress: Progress
         _, first_rows = np.unique(codes[codes >= 0], return_index=True)
         owners = np.flatnonzero(codes >= 0)[first_rows]
         hashes, items = _read_files(values, owners, manifest, side, inputs, progress)
-    elif len(names) and all("." in name and _is_file(str(folder / name)) for name in names[:5]):
+    elif names_files(manifest, side):
         raise InputError(f"{manifest.source}: {side} names files, such as {names[0]}, but this model reads text.")
     else:
         values, items = np.array(names, object), None
-        hashes = [_hash(" ".join(unicodedata.normalize("NFC", text).casefold().split()).encode()) for text in values]
+        hashes = [_hash(fold(text).encode()) for text in values]
     content = np.array([*hashes, ABSENT], np.int64)[codes]
     return View(side, values if items is None else _stacked(items), codes, content, items is not None)
+
+
+def names_files(manifest: Manifest, side: str) -> bool:
+    """Whether the column's first cells are paths of files that exist."""
+    cells, folder = manifest.table.get(side, pd.Series([], dtype=str)), Path(manifest.source).absolute().parent
+    names = cells[cells != ""].head(5)
+    return len(names) > 0 and all("." in name and _is_file(str(folder / name.replace("\\", "/"))) for name in names)
 
 
 def view_of(side: Side, arrays: Any, inputs: Inputs) -> View:

@@ -9,7 +9,7 @@ import pandas as pd
 import yaml
 
 from hardneg.experiments.data.manifest import Manifest
-from hardneg.experiments.data.tables import FORMULA
+from hardneg.experiments.data.writing import formulas
 from hardneg.experiments.importers import cross_view, dialogs, folders, point_clouds, sounds
 from hardneg.experiments.importers.imported import Imported
 from hardneg.experiments.storage import Storage
@@ -47,7 +47,7 @@ def run_import(layout: str, folder: Path, storage: Storage, overwrite: bool) -> 
 
     table = pd.DataFrame([{name: cell(value) for name, value in row.items()} for row in imported.rows]).fillna("")
     Manifest.checked(str(folder), table)
-    if any(table[name].str.match(FORMULA).any() for name in table):
+    if any(formulas(table[name]).any() for name in table):
         name, text = "manifest.jsonl", table.to_json(orient="records", lines=True, force_ascii=False)
     else:
         name, text = "manifest.csv", table.to_csv(index=False)

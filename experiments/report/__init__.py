@@ -1,4 +1,4 @@
-"""Reports: each is one HTML file, with no script and no link to anything outside it."""
+"""Reports: each is one HTML file, with no link to anything outside it."""
 
 from typing import Any
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from hardneg.experiments.data.tables import FORMULA
+from hardneg.experiments.data.writing import escaped
 from hardneg.experiments.studies.ledger import Ledger, Trial
 from hardneg.miners import InputError
 
@@ -41,4 +41,4 @@ def rows(ledger: Ledger) -> list[dict[str, Any]]:
 
 def to_csv(ledger: Ledger) -> bytes:
     table = pd.DataFrame(rows(ledger)).astype(str)
-    return table.mask(table.apply(lambda column: column.str.match(FORMULA)), "'" + table).to_csv(index=False).encode()
+    return table.apply(escaped).to_csv(index=False).encode()

@@ -13,8 +13,8 @@ from hardneg.experiments.data.inputs import Inputs
 from hardneg.experiments.data.views import Progress, View, quiet
 from hardneg.experiments.recipe import Hardware, Recipe
 from hardneg.experiments.training.feed import feed
-from hardneg.experiments.training.peers import Peers
 from hardneg.miners import Embeddings, InputError
+from hardneg.miners.peers import Peers
 from hardneg.models import Loss, Objective
 from hardneg.models.towers import Towers
 

@@ -8,9 +8,9 @@ import torch
 
 from hardneg.experiments.data.views import Progress, quiet
 from hardneg.experiments.job import Job
-from hardneg.experiments.training.peers import Peers
 from hardneg.experiments.training.table import Table
 from hardneg.miners import InputError
+from hardneg.miners.peers import Peers
 
 Record = dict[str, Any]  # an epoch's `epoch`, `stage`, `best_epoch`, `warning` and `metrics`
 

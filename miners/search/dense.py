@@ -1,51 +1,70 @@
-"""Search by float64 products in tiles: for small inputs, for GPUs, and wherever the screen's proof fails."""
+"""Search by float64 products in tiles: for small inputs, and wherever a screen's proof fails."""
 
 import torch
 from torch import Tensor
 
-from hardneg.miners.search.vectors import BLOCK, TIE_BITS, Metric, Vectors, sort_keys
+from hardneg.miners.search.frame import Frame
+from hardneg.miners.search.vectors import TIE, TIE_BITS, Candidates, Metric, Vectors, room_on, score_pairs, sort_keys
 
 TILE = 1 << TIE_BITS
 
 
-def candidates(queries: Vectors, references: Vectors, k: int, metric: Metric) -> tuple[Tensor, Tensor]:
-    """The scores and indices of each query's k best references, by rising index."""
-    room = BLOCK * (32 if references.rows.is_cuda else 1)
-    step = max(1, room // (min(len(references), TILE) + k))
-    centre = references.centre() if metric == "euclidean" else None
-    blocks = [queries[start : start + step] for start in range(0, len(queries), step)]
-    indices = torch.cat([_best(block, references, k, centre) for block in blocks]).sort().values
-    step = max(1, room // 8 // (k * queries.width))
-    scores = [
-        _rescore(queries[start : start + step], references[indices[start : start + step]], metric)
-        for start in range(0, len(queries), step)
-    ]
-    return torch.cat(scores), indices
+class Dense:
+    def __init__(self, references: Vectors, metric: Metric) -> None:
+        centre = references.centre() * (metric == "euclidean")
+        self.references, self.frame = references, Frame(centre, centre, metric)
+
+    def at_once(self, k: int) -> int:
+        return max(1, room_on(self.references.rows.device) // (min(len(self.references), TILE) + k))
+
+    def candidates(self, queries: Vectors, k: int) -> Candidates:
+        frame, left = self.frame, queries.scaled() - self.frame.centre
+        every = torch.arange(len(queries), device=left.device)
+        levels, indices, above = left[:, :0], every[:, None][:, :0], torch.zeros_like(every)
+        if frame.metric != "euclidean":  # whole numbers then tie exactly
+            left = queries.rows.double()
+        for start in range(0, len(self.references), TILE):
+            tile = self.references[start : start + TILE]
+            if frame.metric == "euclidean":
+                right = tile.rows - frame.centre
+                scores = torch.addmm(right.square().sum(1), left, right.T, beta=-0.5)
+            else:
+                scores = left @ tile.rows.double().T
+            if frame.metric == "cosine":
+                scores.mul_(tile.factors).mul_(queries.factors[:, None])
+            if queries.groups is not None and tile.groups is not None:
+                scores.masked_fill_(queries.groups[:, None] == tile.groups, -torch.inf)
+            if queries.ceilings is not None:
+                above += self._cut(scores, queries, queries.ceilings, tile)
+            columns = _best(scores, k)
+            levels, indices = (
+                torch.cat([levels, scores.gather(1, columns)], 1),
+                torch.cat([indices, columns + start], 1),
+            )
+            if levels.shape[1] > 4 * k or start + TILE >= len(self.references):
+                order = sort_keys(levels).argsort(descending=True, stable=True)[:, :k].sort().values
+                levels, indices = levels.gather(1, order), indices.gather(1, order)
+        indices.masked_fill_(levels == -torch.inf, -1)
+        return Candidates(
+            every >= 0, score_pairs(queries, every, self.references, indices, frame.metric), indices, above
+        )
+
+    def _cut(self, levels: Tensor, queries: Vectors, ceilings: Tensor, tile: Vectors) -> Tensor:
+        """Strike out what is above the ceilings, and count it. Pairs too close to call are scored one by one."""
+        low, high = self.frame.levels(queries, ceilings)
+        blur = 0 if self.frame.metric == "euclidean" else TIE * queries.lengths * tile.lengths.max()
+        over = levels > (high + blur)[:, None]
+        i, j = ((levels > (low - blur)[:, None]) ^ over).nonzero(as_tuple=True)
+        over[i, j] = score_pairs(queries, i, tile, j[:, None], self.frame.metric)[:, 0] > ceilings[i]
+        levels.masked_fill_(over, -torch.inf)
+        return over.sum(1)
 
 
-def _best(queries: Vectors, references: Vectors, k: int, centre: Tensor | None) -> Tensor:
-    left = queries.rows.double() if centre is None else queries.rows - centre
-    keys = indices = torch.empty(len(queries), 0, dtype=torch.int64, device=left.device)
-    for start in range(0, len(references), TILE):
-        tile = references[start : start + TILE]
-        if centre is None:
-            scores = (left @ tile.rows.double().T).mul_(tile.factors)
-        else:
-            right = tile.rows - centre
-            scores = torch.addmm(right.square().sum(1), left, right.T, beta=-0.5)
-        # The keys' free bits take the column, so that `topk` prefers the lower index in a tie.
-        tagged = sort_keys(scores).sub_(torch.arange(len(tile), device=left.device))
-        columns = tagged.topk(min(k, len(tile))).indices
-        keys = torch.cat([keys, tagged.gather(1, columns) + columns], dim=1)
-        indices = torch.cat([indices, columns + start], dim=1)
-        if start and keys.shape[1] > k:
-            order = keys.argsort(descending=True, stable=True)[:, :k]
-            keys, indices = keys.gather(1, order), indices.gather(1, order)
-    return indices
-
-
-def _rescore(queries: Vectors, chosen: Vectors, metric: Metric) -> Tensor:
-    left, right = queries.rows.double()[:, None, :], chosen.rows.double()
-    if metric == "euclidean":
-        return -right.sub_(left).norm(dim=2)
-    return right.mul_(left).sum(2) * chosen.factors * queries.factors[:, None]
+def _best(scores: Tensor, k: int) -> Tensor:
+    """The columns of each row's k best, rising. Of a tie at the last place, the lowest get in."""
+    values, columns = scores.topk(min(k + 1, scores.shape[1]))
+    if columns.shape[1] > k:
+        keys = sort_keys(values[:, -2:].contiguous())
+        if len(tied := (keys[:, 0] == keys[:, 1]).nonzero()[:, 0]):  # the keys' free bits take the column
+            columns[tied] = sort_keys(scores[tied]).sub_(torch.arange(scores.shape[1]).to(columns)).topk(k + 1).indices
+    return columns[:, :k].sort().values

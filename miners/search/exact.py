@@ -1,28 +1,57 @@
-"""`nearest`: the checks, the choice of path, and the final order."""
+"""`nearest` and `Index`: the checks, the choice of screens, and the final order."""
 
+import os
 from collections.abc import Iterator
-from typing import Any, get_args
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any, NamedTuple, Protocol, get_args
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hardneg.miners.errors import InputError, choices
-from hardneg.miners.search import dense
-from hardneg.miners.search.vectors import BLOCK, Metric, Vectors, sort_keys
+from hardneg.miners.search.dense import Dense
+from hardneg.miners.search.frame import Frame
+from hardneg.miners.search.tiles import Tiles
+from hardneg.miners.search.vectors import TIE, Candidates, Metric, Vectors, as_matrix, sort_keys
 from hardneg.miners.warmth import Warmth
 
-_screen_warmth = Warmth(worth=6e9)
+FEW = 48  # queries, for which rounding the references costs more than it saves
+SMALL = 2e7  # work, below which float64 is as fast as any screen
+
+_screen_warmth = Warmth(worth=1.5e10)
 
 
-def nearest(queries: Any, references: Any, k: int, metric: Metric = "cosine") -> tuple[Any, Any]:
+class Found(NamedTuple):
+    """[Q, k] float64 scores and int64 indices, best first, and how many references exceed each query's ceiling.
+
+    Where groups or a ceiling leave fewer than k, minus infinity and -1 fill the list.
+    """
+
+    scores: Tensor
+    indices: Tensor
+    above: Tensor
+
+
+class Screen(Protocol):
+    def at_once(self, k: int) -> int:
+        """How many queries to pass in one call."""
+
+    def candidates(self, queries: Vectors, k: int) -> Candidates: ...
+
+
+def nearest(queries: Any, references: Any, k: int, metric: Metric = "cosine", ceiling: Any = None) -> tuple[Any, Any]:
     """Find each query's `k` best references, exactly, without storing the matrix of scores.
 
     Args:
         queries: a [Q, D] tensor or array.
-        references: an [N, D] tensor or array. It may be memory-mapped.
+        references: an [N, D] tensor or array. It may be memory-mapped. If the queries are on a GPU and it is
+            not, it is streamed through the GPU in parts that fit.
         k: how many to return. If N is smaller, N are returned.
         metric: `cosine`, `dot`, or `euclidean`, whose scores are negated distances. A vector of zeros has
             cosine 0 with everything.
+        ceiling: the highest score to return, for all queries or for each. Minus infinity and -1 fill a short list.
 
     Returns:
         Scores (float32) and indices (int64), both [Q, min(k, N)], best first, ties by lower index. The
@@ -35,42 +64,155 @@ def nearest(queries: Any, references: Any, k: int, metric: Metric = "cosine") ->
     >>> indices.tolist()
     [[2, 1]]
     """
-    if metric not in get_args(Metric):
-        raise InputError(f"Unknown metric {metric!r}. {choices(str(metric), get_args(Metric))}")
-    if not hasattr(k, "__index__") or k < 1:
-        raise InputError(f"k must be a whole number of at least 1, not {k!r}.")
     tensors = [side for side in (queries, references) if isinstance(side, Tensor)]
-    device = next((side.device for side in tensors if side.is_cuda), torch.device("cpu"))
-    left = Vectors.checked(queries, "queries", metric, device)
-    right = left if references is queries else Vectors.checked(references, "references", metric, device)
-    if left.width != right.width:
-        raise InputError(f"Queries have {left.width} dimensions, but references have {right.width}.")
-
-    k = min(int(k), len(right))
-    scores = torch.empty(len(left), k, dtype=torch.float32, device=device)
-    indices = torch.empty(len(left), k, dtype=torch.int64, device=device)
-    for rows, found, candidates in _candidates(left, right, k, metric) if scores.numel() else ():
-        order = sort_keys(found).argsort(descending=True, stable=True)[:, :k]
-        scores[rows], indices[rows] = found.gather(1, order).float(), candidates.gather(1, order)
+    device = next((side.device for side in tensors if side.is_cuda), None)
+    scores, indices, _ = Index(references, metric, device=device).search(queries, k, ceiling)
     if tensors:
-        return scores.to(tensors[0].device), indices.to(tensors[0].device)
-    return scores.numpy(), indices.numpy()
+        return scores.to(tensors[0].device, torch.float32), indices.to(tensors[0].device)
+    return scores.float().numpy(), indices.numpy()
 
 
-def _candidates(
-    queries: Vectors, references: Vectors, k: int, metric: Metric
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Blocks of queries, each with float64 scores and rising indices among which its k best are."""
-    pending = torch.arange(len(queries), device=queries.rows.device)
-    work = len(queries) * len(references) * (queries.width + 128)
-    if not queries.rows.is_cuda and 4 * k < len(references) and _screen_warmth.pays(work):
-        from hardneg.miners.search.screen import Screen
+class Index:
+    """References that are checked and rounded once, for many exact searches. Do not change them meanwhile.
 
-        screen, unproven = Screen(queries, references, metric), []
-        for rows in pending.split(max(1, BLOCK // Screen.room(k))):
-            proven, scores, indices = screen.candidates(queries[rows], k)
-            yield rows[proven], scores[proven], indices[proven]
-            unproven.append(rows[~proven])
-        pending = torch.cat(unproven)
-    for rows in pending.split(max(1, BLOCK // max(k, queries.width))) if len(pending) else ():
-        yield rows, *dense.candidates(queries[rows], references, k, metric)
+    Args:
+        references, metric: as for `nearest`.
+        groups: a whole number for each reference. A query never finds one of its own group.
+        device: where to search. By default, where the references are.
+
+    >>> index = Index([[0.0], [1.0], [3.0], [7.0]], "euclidean", groups=[0, 1, 1, 2])
+    >>> index.search([[1.0]], k=2, groups=[1]).indices.tolist()
+    [[0, 3]]
+    """
+
+    def __init__(
+        self, references: Any, metric: Metric = "cosine", groups: Any = None, device: torch.device | str | None = None
+    ) -> None:
+        if metric not in get_args(Metric):
+            raise InputError(f"Unknown metric {metric!r}. {choices(str(metric), get_args(Metric))}")
+        self.rows, self.metric = as_matrix(references, "references"), metric
+        self.device = torch.device(device or self.rows.device)
+        self.groups = self._column(groups, len(self), "groups", torch.int32)
+        self._step = max(1, _rows_that_fit(self.rows, self.device))
+        self._whole = self._part(0) if self._step >= len(self) else None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def search(self, queries: Any, k: int, ceiling: Any = None, groups: Any = None) -> Found:
+        """As `nearest` does. `groups` are the queries'. The tensors are on the index's device."""
+        left, k = self._queries(queries, k, ceiling, groups), int(k)
+        if self._whole:
+            return self._whole.search(left, min(k, len(self)))
+        found = self._part(0).search(left, min(k, self._step))
+        for start in range(self._step, len(self), self._step):
+            more = self._part(start).search(left, min(k, self._step, len(self) - start))
+            scores = torch.cat([found.scores, more.scores], 1)
+            indices = torch.cat([found.indices, more.indices + start], 1)
+            found = Found(*best_first(scores, indices, k), found.above + more.above)
+        return found
+
+    def _queries(self, queries: Any, k: int, ceiling: Any, groups: Any) -> Vectors:
+        if not hasattr(k, "__index__") or k < 1:
+            raise InputError(f"k must be a whole number of at least 1, not {k!r}.")
+        left = Vectors.checked(as_matrix(queries, "queries"), "queries", self.metric, self.device)
+        if left.width != self.rows.shape[1]:
+            raise InputError(f"Queries have {left.width} dimensions, but references have {self.rows.shape[1]}.")
+        if groups is not None and self.groups is None:
+            raise InputError("The queries have groups, but the index was made without any.")
+        if (ceilings := self._column(ceiling, len(left), "ceiling", torch.float64)) is not None:
+            if ceilings.isnan().any():
+                raise InputError("A ceiling is NaN.")
+            ceilings = ceilings * (1 + ceilings.sign() * TIE / 4)  # a tie with the ceiling is under it
+        return replace(left, groups=self._column(groups, len(left), "groups", torch.int32), ceilings=ceilings)
+
+    def _column(self, given: Any, size: int, name: str, dtype: torch.dtype) -> Tensor | None:
+        if given is None:
+            return None
+        column = given.detach() if isinstance(given, Tensor) else torch.tensor(np.asarray(given))
+        if column.shape not in ((), (size,)):
+            raise InputError(f"{name} needs one value, or one for each of {size} rows, not {tuple(column.shape)}.")
+        return column.to(self.device, dtype).expand(size).contiguous()
+
+    def _part(self, start: int) -> "_Part":
+        rows = slice(start, start + self._step)
+        part = Vectors.checked(self.rows[rows], "references", self.metric, self.device, start)
+        return _Part(replace(part, groups=None if self.groups is None else self.groups[rows]), self.metric)
+
+
+class _Part:
+    """References on the device. Each query goes through ever surer screens, until one proves its answer."""
+
+    def __init__(self, references: Vectors, metric: Metric) -> None:
+        self.references, self.metric = references, metric
+        self._kept: Any = None  # the screen that took work to make
+        self._asked = 0
+
+    def search(self, queries: Vectors, k: int) -> Found:
+        pending = torch.arange(len(queries), device=queries.rows.device)
+        shape = len(queries), k
+        found = Found(queries.factors.new_empty(shape), pending.new_empty(shape), torch.zeros_like(pending))
+        for screen in self._screens(queries, k) if len(queries) and k else ():
+            unproven, blocks = [], list(pending.split(screen.at_once(k)))
+            while blocks:
+                rows = blocks.pop()
+                block = queries[rows]
+                proven, scores, indices, above = screen.candidates(block, k)
+                if block.ceilings is not None:
+                    over = scores > block.ceilings[:, None]
+                    scores, above = scores.masked_fill_(over, -torch.inf), above + over.sum(1)
+                found.scores[rows], found.indices[rows] = best_first(scores, indices, k)
+                found.above[rows] = above
+                unproven.append(rows[~proven])
+                if len(unproven) == 1 and 2 * len(unproven[0]) > len(rows):  # this screen does not suit the data
+                    unproven, blocks = unproven + blocks, []
+            if not len(pending := torch.cat(unproven)):
+                break
+        return found
+
+    def _screens(self, queries: Vectors, k: int) -> Iterator[Screen]:
+        references, self._asked = self.references, self._asked + len(queries)
+        work = len(queries) * len(references) * (queries.width + 128)
+        if 4 * k < len(references) and (work > SMALL or self._kept):
+            if _on_gpu(references):
+                self._kept = self._kept or _gpu_screen()(references, self._frame(queries))
+                yield self._kept
+            elif self._kept or (_screen_warmth.pays(work) and self._asked > FEW):
+                from hardneg.miners.search.integers import Integers
+
+                self._kept = self._kept or Integers(references, self._frame(queries))
+                yield self._kept
+                yield from self._kept.roomier(k)
+            else:
+                yield Tiles(references, self._frame(queries), centred=len(queries) > FEW)
+        yield Dense(references, self.metric)
+
+    def _frame(self, queries: Vectors) -> Frame:
+        return Frame(queries.centre(), self.references.centre(), self.metric)
+
+
+def best_first(scores: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The k best of each row. Ties keep their order."""
+    order = sort_keys(scores).argsort(descending=True, stable=True)[:, :k]
+    scores = scores.gather(1, order)
+    return scores, indices.gather(1, order).masked_fill_(scores == -torch.inf, -1)
+
+
+def _on_gpu(references: Vectors) -> bool:
+    return references.rows.is_cuda
+
+
+def _gpu_screen() -> type[Tiles]:
+    if os.environ.get("HARDNEG_TRITON") == "1" and find_spec("triton"):
+        from hardneg.miners.search.fused import Fused
+
+        return Fused
+    return Tiles
+
+
+def _rows_that_fit(references: Tensor, device: torch.device) -> int:
+    """A row is held as given and centred, and half of a GPU's free memory is left to the search and the model."""
+    if device.type != "cuda":
+        return len(references)
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return free // 2 // (references.shape[1] * (max(4, references.element_size()) + 4) + 64)

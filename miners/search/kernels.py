@@ -116,6 +116,29 @@ def _tile(_: Any, left: Any, right: Any, words: Any, slack: Any, terms: Any, bou
     return whole(whole, whole, whole, whole, types.UniTuple(whole, 4), whole, whole), generate
 
 
+@intrinsic
+def _sift(_: Any, bounds: Any, ceiling: Any, groups: Any, group: Any) -> Any:
+    """For one row of a tile, given by two addresses: masks of the bounds over `ceiling`, and of the equal groups."""
+
+    def generate(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
+        masks = []
+        for at, compare, test in (0, b.fcmp_ordered, ">"), (2, b.icmp_signed, "=="):
+            address, value = arguments[at : at + 2]
+            kind, first = ir.VectorType(value.type, COLUMNS), ir.VectorType(ir.IntType(32), COLUMNS)([0] * COLUMNS)
+            single = b.insert_element(kind(ir.Undefined), value, ir.IntType(32)(0))
+            row = b.load(b.inttoptr(address, kind.as_pointer()), align=4)
+            passed = compare(test, row, b.shuffle_vector(single, single, first))
+            masks.append(b.zext(b.bitcast(passed, ir.IntType(COLUMNS)), ir.IntType(64)))
+        return context.make_tuple(b, signature.return_type, masks)
+
+    return types.UniTuple(types.int64, 2)(types.int64, types.float32, types.int64, types.int32), generate
+
+
+@intrinsic
+def _count_bits(_: Any, mask: Any) -> Any:
+    return types.int64(types.int64), lambda context, b, signature, arguments: b.ctpop(arguments[0])
+
+
 @kernel
 def _address(array: np.ndarray) -> int:
     return np.int64(array.ctypes.data)  # type: ignore[return-value]
@@ -157,34 +180,41 @@ def _tighten(
 
 @kernel
 def scan(
-    left: np.ndarray,
-    left_scales: np.ndarray,
-    ties: np.ndarray,
-    right: np.ndarray,
-    right_scales: np.ndarray,
-    biases: np.ndarray,
-    order: np.ndarray,
+    left_side: tuple[np.ndarray, ...],
+    right_side: tuple[np.ndarray, ...],
+    capped: bool,
+    grouped: bool,
     slack: int,
     k: int,
     queries: int,
     held: np.ndarray,
     counts: np.ndarray,
+    above: np.ndarray,
 ) -> None:
-    """Fill `held` with candidates that provably include each query's k best. A count of 0 means no proof.
+    """Fill `held` with candidates that provably include each query's k best. A count of -1 means no proof.
 
     After a share of the shuffled references, about k times that share of the k best have been seen. The
     threshold follows that rank, with a safety margin, so few pairs ever leave the registers. It is a
     guess, which the last step proves: nothing dropped may reach the k-th best lower bound.
+
+    `ceilings` holds a level surely under each query's ceiling, and one surely over. A candidate that may lie
+    between them is held, but does not count towards the k.
     """
+    left, left_scales, ties, ceilings, left_groups = left_side
+    right, right_scales, biases, right_groups, order = right_side
     room, words = held.shape[1], left.shape[1]
     upper, lower = np.empty(held.shape, np.float32), np.empty(held.shape, np.float32)
     thresholds, limits = np.empty(len(held), np.float32), np.empty(len(held), np.int64)
+    surely_over = np.empty(len(held), np.float32)
     for query in range(len(held)):
         thresholds[query], limits[query], counts[query] = -np.inf if query < queries else np.inf, 32, 0
+        level = ceilings[query, 1] + 2.0 * slack * left_scales[query] / LENGTH + ties[query] + 1e-25
+        surely_over[query] = level * (1 + np.sign(level) * 2.0**-18)
     bounds, hits = np.empty((ROWS, COLUMNS), np.float32), np.empty(ROWS, np.uint32)
     scratch = np.empty((2, room), np.float32)
     at_left, at_right, at_bounds, at_hits = _address(left), _address(right), _address(bounds), _address(hits)
     at_terms = _address(left_scales), _address(thresholds), _address(right_scales), _address(biases)
+    at_groups = _address(right_groups)
 
     for panel in range(len(right)):
         seen = (panel + 1) / len(right)
@@ -197,6 +227,12 @@ def scan(
                 row = trailing_zeros(rows)
                 rows &= rows - 1
                 query, mask = group * ROWS + row, np.int64(hits[row])
+                if capped or grouped:
+                    at_row = at_bounds + 4 * COLUMNS * row
+                    over, same = _sift(at_row, surely_over[query], at_groups + along, left_groups[query])
+                    mask &= ~same if grouped else -1
+                    above[query] += _count_bits(mask & over)
+                    mask &= ~over
                 count = counts[query]
                 while mask:
                     column = trailing_zeros(mask)
@@ -205,6 +241,8 @@ def scan(
                     error = 2.0 * slack * left_scales[query] * right_scales[at] + ties[query]
                     error += abs(bound) * 2.0**-20 + 1e-25  # float32's own, here and in a rival's bound
                     upper[query, count], lower[query, count] = bound, bound - error
+                    if capped and bound + abs(bound) * 2.0**-20 + 1e-25 > ceilings[query, 0]:
+                        lower[query, count] = -np.inf
                     held[query, count] = order[at]
                     count += 1
                 if count >= limits[query] and (count > rank or count > room - COLUMNS):
@@ -216,11 +254,11 @@ def scan(
                 counts[query] = count
 
     for query in range(len(held)):
-        count, floor = 0, -np.inf
+        count, floor = counts[query], -np.inf
         if counts[query] >= k:
             count, floor = _tighten(upper[query], lower[query], held[query], counts[query], k, scratch)
-        counts[query] = count if floor >= thresholds[query] else 0
-        for at in range(counts[query], room):
+        counts[query] = count if floor >= thresholds[query] else -1
+        for at in range(max(0, counts[query]), room):
             held[query, at] = NONE
 
 
@@ -249,5 +287,5 @@ def rescore(
                 for d in range(queries.shape[1]):
                     total += np.float64(queries[query, d]) * references[reference, d]
                 scores[at, place] = total * reference_factors[reference] * query_factors[query]
-        for place in range(counts[at], held.shape[1]):
+        for place in range(max(0, counts[at]), held.shape[1]):
             scores[at, place] = -np.inf

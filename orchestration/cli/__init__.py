@@ -2,30 +2,30 @@
 
 import shlex
 import signal
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from hardneg import __version__
-
-if TYPE_CHECKING:
-    from hardneg.orchestration.display import Display
+from hardneg.orchestration.cli import mining
+from hardneg.orchestration.cli.common import (
+    Columns,
+    DocumentPrompt,
+    Overwrite,
+    QueryPrompt,
+    columns,
+    command,
+    errors,
+    with_columns,
+)
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 RECIPES = "earth, glyphs, images, text, sample4geo, minkloc3d, lvs, avsd, lap, semi-hard"
 SWEEPS = "earth-dss, glyphs-margin, minkloc3d-radii, lvs-thresholds, lap-noise"
 
-Columns = Annotated[
-    list[str] | None,
-    Option("--column", metavar="OURS=YOURS", help="Map a column's name, as in query=question. May be repeated."),
-]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace files that exist.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="As in planner.k=16.")]
 Out = Annotated[str | None, Option(metavar="DIR", help="A path or URI. Give it again to resume.")]
 RecipeName = Annotated[str, Argument(help=f"A YAML file, or one of: {RECIPES}.")]
@@ -49,11 +49,11 @@ def train(
     column: Columns = None,
 ) -> None:
     """Train an embedding model on hard batches."""
-    with _command() as display:
+    with command() as display:
         from hardneg.experiments.overrides import Request
         from hardneg.orchestration.train import train
 
-        train(Request.parse(recipe, _with_columns(overrides, column)), out, workers, display)
+        train(Request.parse(recipe, with_columns(overrides, column)), out, workers, display)
 
 
 @app.command()
@@ -65,11 +65,11 @@ def sweep(
     column: Columns = None,
 ) -> None:
     """Search for a recipe's best settings, on Ray Tune."""
-    with _command() as display:
+    with command() as display:
         from hardneg.experiments.studies.sweep import Sweep
         from hardneg.orchestration.sweep import run_sweep
 
-        given = _with_columns(overrides, column) + ([f"workers={workers}"] if workers else [])
+        given = with_columns(overrides, column) + ([f"workers={workers}"] if workers else [])
         run_sweep(Sweep.parse(sweep, given), out, display)
 
 
@@ -86,13 +86,17 @@ def compare(
     column: Columns = None,
 ) -> None:
     """Measure a recipe, and any variants, against its baseline."""
-    with _command() as display:
+    with command() as display:
         from hardneg.experiments.overrides import Request
         from hardneg.experiments.studies.comparison import Comparison
         from hardneg.orchestration.compare import run_comparison
 
-        request = Request.parse(recipe, _with_columns(overrides, column))
+        request = Request.parse(recipe, with_columns(overrides, column))
         run_comparison(Comparison.parse(request, variant or [], seeds), out, workers, display)
+
+
+app.command()(mining.mine)
+app.add_typer(mining.audit, name="audit")
 
 
 @app.command()
@@ -103,10 +107,10 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print the metrics as JSON.")] = False,
 ) -> None:
     """Score a run's best weights, overall and by slice."""
-    with _command() as display:
+    with command() as display:
         from hardneg.experiments import runs, trained
 
-        result = trained.evaluate(runs.Run.open(run), manifest, _columns(column), display.progress)
+        result = trained.evaluate(runs.Run.open(run), manifest, columns(column), display.progress)
     if as_json:
         print(runs.to_json(result).decode(), end="")
     else:
@@ -118,14 +122,24 @@ def embed(
     model: Annotated[str, Argument(help="A run's folder, a Hugging Face text model, or timm/NAME.")],
     manifest: Annotated[str, Argument(help="The rows to embed.")],
     out: Annotated[str, Option(metavar="DIR", help="Gets queries.npy, references.npy and embeddings.json.")],
+    query_prompt: QueryPrompt = None,
+    document_prompt: DocumentPrompt = None,
     column: Columns = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write a vector for each row of a manifest."""
-    with _command() as display:
+    with command() as display:
         from hardneg.experiments import storage, trained
 
-        record = trained.embed(model, manifest, _columns(column), storage.Storage(out), overwrite, display.progress)
+        record = trained.embed(
+            model,
+            manifest,
+            columns(column),
+            storage.Storage(out),
+            overwrite,
+            display.progress,
+            (query_prompt, document_prompt),
+        )
         display.say(f"Wrote {len(record['ids']):,} rows to {' and '.join(record['files'])} in {out}")
         if record["empty_cells"]:
             display.say(f"{record['empty_cells']:,} cells are empty, and their vectors are zeros.")
@@ -144,13 +158,13 @@ def distractors(
     overwrite: Overwrite = False,
 ) -> None:
     """Give each held-out question a frozen list of candidate answers."""
-    with _command() as display:
+    with command() as display:
         from hardneg.experiments import dialog_lists, parts, recipe, storage
 
         given = {"near": near, "popular": popular, "random": random, "words": words, "seed": seed}
         part = {"use": "candidates", "other_mixes": False} | {k: v for k, v in given.items() if v is not None}
         display.status("drawing the lists")
-        data = recipe.Data(manifest=manifest, columns=_columns(column))
+        data = recipe.Data(manifest=manifest, columns=columns(column))
         counts = dialog_lists.write_lists(data, parts.build("evaluator", part), storage.Storage(out), overwrite)
         for split, count in counts.items():
             display.say(f"Wrote lists for {count:,} questions to {out}/{split}.json")
@@ -164,7 +178,7 @@ def import_(
     overwrite: Overwrite = False,
 ) -> None:
     """Turn a benchmark's folder into a manifest and a recipe."""
-    with _command() as display:
+    with command() as display:
         from hardneg.experiments.importers import run_import
         from hardneg.experiments.storage import Storage
 
@@ -182,7 +196,7 @@ def import_(
 @app.command()
 def ui(port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 5000) -> None:
     """Open MLflow on the runs that were tracked here."""
-    with _errors():
+    with errors():
         from hardneg.orchestration.tracking_store import TrackingStore
 
         TrackingStore.from_environment().serve(port)
@@ -191,43 +205,3 @@ def ui(port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 50
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up as Ctrl-C does
     app(prog_name="hardneg")
-
-
-@contextmanager
-def _command() -> Iterator["Display"]:
-    with _errors():
-        from hardneg.orchestration.display import Display
-
-        with Display().live() as display:
-            yield display
-
-
-@contextmanager
-def _errors() -> Iterator[None]:
-    from hardneg.miners.errors import InputError
-    from hardneg.orchestration.errors import WorkerError
-
-    try:
-        yield
-    except InputError as error:
-        _stop(f"Error: {error}", 2)
-    except WorkerError as error:
-        _stop("\n".join([str(error), *getattr(error, "__notes__", ())]), 1)
-    except KeyboardInterrupt as error:
-        _stop(" ".join(["Stopped.", *getattr(error, "__notes__", ())]), 130)
-
-
-def _stop(message: str, status: int) -> NoReturn:
-    print(message, file=sys.stderr)
-    raise typer.Exit(status)
-
-
-def _with_columns(overrides: list[str] | None, pairs: list[str] | None) -> list[str]:
-    return [*(overrides or []), *(f"data.columns.{ours}={theirs!r}" for ours, theirs in _columns(pairs).items())]
-
-
-def _columns(pairs: list[str] | None) -> dict[str, str]:
-    for pair in pairs or []:
-        if "=" not in pair:
-            _stop(f"Error: --column is written OURS=YOURS, as in query=question, not {pair!r}.", 2)
-    return dict(pair.split("=", 1) for pair in pairs or [])

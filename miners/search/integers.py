@@ -1,82 +1,96 @@
 """The CPU screen: 16-bit integer products with a proven bound on their error.
 
-Every metric ranks as `q·r + bias(r)` does, for centred q and r. Each row is scaled to a length of about
-2^15 and rounded, so a product is exact in 32 bits, and by Cauchy-Schwarz differs from the true one by at
-most the length times the two rounding residuals. That gives each pair an upper and a lower bound. A
-reference can be dropped once its upper bound is below k lower bounds.
+Each centred row is scaled to a length of about 2^15 and rounded, so a product is exact in 32 bits, and by
+Cauchy-Schwarz differs from the true one by at most the length times the two rounding residuals. That gives each
+pair an upper and a lower bound. A reference can be dropped once its upper bound is below k lower bounds.
 
 Processors multiply these integers twice as fast as float32, with or without bf16 hardware, and the bound
 is several times tighter than bf16 allows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from hardneg.miners.search import kernels
+from hardneg.miners.search.frame import Frame
 from hardneg.miners.search.kernels import COLUMNS, LENGTH, ROWS
-from hardneg.miners.search.vectors import TIE_BITS, Metric, Vectors
+from hardneg.miners.search.vectors import BLOCK, TIE, Candidates, Vectors
 
 
-class Screen:
+class Integers:
     """References, shuffled and rounded. It takes half the memory that they take in float32."""
 
-    def __init__(self, queries: Vectors, references: Vectors, metric: Metric) -> None:
-        self.references, self.euclidean = references, metric == "euclidean"
-        self.query_centre, centre = queries.centre().numpy(), references.centre().numpy()
+    def __init__(self, references: Vectors, frame: Frame) -> None:
+        self.references, self.frame, self.spare = references, frame, 256
         # Shuffled, every prefix is a fair sample, from which the scan learns its thresholds.
         self.order = np.random.default_rng(0).permutation(len(references))
-        pull = self.query_centre - centre if self.euclidean else self.query_centre
-        self.panels, norms, biases, self.residual = _rounded(references, self.order, centre, pull, COLUMNS)
-        if self.euclidean:
-            biases -= norms**2 / 2
-        self.offset = 0.0 if self.euclidean else float(np.linalg.norm(centre))
+        self.panels, norms, products, self.residual = _rounded(
+            references, self.order, frame.centre.numpy(), frame.pull.numpy(), COLUMNS
+        )
+        biases = frame.biases(torch.from_numpy(products), torch.from_numpy(norms)).numpy()
+        self.offset = 0.0 if frame.metric == "euclidean" else float(frame.centre.norm())
         # The scan's float32 works in units of the longest reference, so as not to overflow.
         self.unit = float(norms.max()) or 1.0
         self.scales = (norms / self.unit / LENGTH).astype(np.float32)
         self.biases = (biases / self.unit**2).clip(-1e30, 1e30).astype(np.float32)
         self.in_range = bool(np.abs(self.biases).max() < 1e29)
         self.biases[len(references) :] = np.nan  # padding passes no threshold
+        self.groups = np.zeros(len(norms), np.int32)
+        if references.groups is not None:
+            self.groups[: len(references)] = references.groups.numpy()[self.order]
 
-    @staticmethod
-    def room(k: int) -> int:
+    def roomier(self, k: int) -> Iterator["Integers"]:
+        """This screen with room for more near-ties, as long as scoring them is cheaper than scoring everything."""
+        if len(self.references) // 12 > 2 * self._room(k):
+            screen = copy(self)
+            screen.spare = min(len(self.references) // 12, 1 << 15)
+            yield screen
+
+    def at_once(self, k: int) -> int:
+        return max(1, BLOCK // max(self._room(k), self.references.width))
+
+    def _room(self, k: int) -> int:
         """How many candidates a query may hold. More near-ties than that defeat the screen."""
-        return 3 * k + 256
+        return 3 * k + self.spare
 
-    def candidates(self, queries: Vectors, k: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Which queries are proven, and their candidates' float64 scores and rising indices."""
-        count, centre = len(queries), self.query_centre
+    def candidates(self, queries: Vectors, k: int) -> Candidates:
+        count, centre = len(queries), self.frame.query_centre.numpy()
         panels, norms, _, residual = _rounded(queries, np.arange(count), centre, centre, ROWS)
         scales = (norms / self.unit / LENGTH).clip(max=1e20).astype(np.float32)
         # Scores closer than this may tie in the final order, so the screen must not part them.
-        ties = (norms + np.linalg.norm(centre)) * self.offset / self.unit**2 * 2.0 ** (TIE_BITS - 51)
+        ties = (norms + np.linalg.norm(centre)) * self.offset / self.unit**2 * TIE
         error = residual + self.residual
         slack = int(LENGTH * error + error**2) + 1024  # the last term covers the scan's own float32
-        indices = np.empty((len(norms), self.room(k)), np.int32)
-        counts, scores = np.empty(len(norms), np.int64), np.empty(indices.shape)
+        ceilings, groups = np.full((len(norms), 2), np.inf), np.full(len(norms), -1, np.int32)
+        if queries.ceilings is not None:
+            ceilings[:count] = torch.stack(self.frame.levels(queries, queries.ceilings), 1).numpy() / self.unit**2
+        if queries.groups is not None:
+            groups[:count] = queries.groups.numpy()
+        sifts = queries.ceilings is not None, queries.groups is not None
+        indices = np.empty((len(norms), self._room(k)), np.int32)
+        (counts, above), scores = np.zeros((2, len(norms)), np.int64), np.empty(indices.shape)
         left = queries.rows.numpy(), queries.factors.numpy()
         right = self.references.rows.numpy(), self.references.factors.numpy()
+        euclidean = self.frame.metric == "euclidean"
 
         def search(first: int, last: int) -> None:
             rows = slice(first * ROWS, last * ROWS)
             kernels.scan(
-                *(panels[first:last], scales[rows], ties[rows], self.panels, self.scales, self.biases),
-                *(self.order, slack, k, min(rows.stop, count) - rows.start, indices[rows], counts[rows]),
+                (panels[first:last], scales[rows], ties[rows], ceilings[rows], groups[rows]),
+                (self.panels, self.scales, self.biases, self.groups, self.order),
+                *(*sifts, slack, k, min(rows.stop, count) - rows.start, indices[rows], counts[rows], above[rows]),
             )
-            indices[rows, : counts[rows].max()].sort()
-            kernels.rescore(*left, *right, rows.start, indices[rows], counts[rows], self.euclidean, scores[rows])
+            indices[rows, : max(0, counts[rows].max())].sort()
+            kernels.rescore(*left, *right, rows.start, indices[rows], counts[rows], euclidean, scores[rows])
 
         _in_threads(search, len(panels), most=max(1, min(192, 100_000 // queries.width) // ROWS))
-        proven = (counts[:count] >= k) & (scales[:count] < 1e19) & self.in_range
+        proven = (counts[:count] >= 0) & (scales[:count] < 1e19) & self.in_range
         used = np.s_[:count, : max(k, counts.max())]
-        return (
-            torch.from_numpy(proven),
-            torch.from_numpy(scores[used]),
-            torch.from_numpy(indices[used]).long(),
-        )
+        return Candidates(*map(torch.from_numpy, (proven, scores[used], indices[used].astype(int), above[:count])))
 
 
 def _rounded(

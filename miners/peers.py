@@ -22,6 +22,14 @@ class Peers:
     def alone(cls, use_gpu: bool = True) -> "Peers":
         return cls(torch.device("cuda" if use_gpu and torch.cuda.is_available() else "cpu"))
 
+    @classmethod
+    def current(cls) -> "Peers":
+        """This process in the default process group, if there is one."""
+        if not (dist.is_available() and dist.is_initialized()):
+            return cls(torch.device("cpu"))
+        device = torch.device("cuda", torch.cuda.current_device()) if "nccl" in dist.get_backend() else "cpu"
+        return cls(torch.device(device), dist.get_rank(), dist.get_world_size())
+
     @property
     def leads(self) -> bool:
         return self.rank == 0
@@ -67,6 +75,12 @@ class Peers:
         for buffer in module.buffers() if self.count > 1 else ():
             if buffer.is_floating_point() and buffer.is_contiguous():
                 dist.broadcast(buffer, 0)
+
+
+def gather(share: Tensor) -> Tensor:
+    """Every rank's equal share of a batch, in order. A loss on the result gives DDP the gradients of one process."""
+    peers = Peers.current()
+    return peers.gather(share, len(share) * peers.count)
 
 
 class _Gather(torch.autograd.Function):

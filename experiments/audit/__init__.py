@@ -1,0 +1,1 @@
+"""`hardneg audit`: how many mined negatives are in fact matches, and which."""

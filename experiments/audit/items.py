@@ -1,0 +1,64 @@
+"""The items under review, as a page shows them and as a judge gets them."""
+
+import base64
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageOps
+
+from hardneg.experiments.data.clouds import Clouds
+from hardneg.experiments.data.images import as_rgb, picture
+from hardneg.experiments.data.inputs import Preview
+from hardneg.experiments.data.views import View, names_files
+from hardneg.experiments.mining.source import Source
+from hardneg.models.extras import require
+
+SOUNDS = (".wav", ".flac", ".ogg", ".mp3", ".opus", ".aif", ".aiff")
+CLOUDS = (".bin", ".npy")
+SECONDS, SIDE = 20, 512  # the most that a page holds of a sound, and of a picture
+
+
+@dataclass(frozen=True)
+class Item:
+    """What a judge gets. `content` is a text or a file's absolute path, and `row` is the manifest's."""
+
+    id: str
+    content: str
+    row: dict[str, str]
+
+
+def described(source: Source, view: View, row: int) -> dict[str, Any]:
+    """An `Item`'s fields, with what a page shows: `text`, or a `uri` that holds the data."""
+    manifest = source.data.manifest
+    cells = manifest.table.iloc[row].to_dict()
+    content, preview = cells.get(view.side, ""), None
+    if view.decoded and view.side not in manifest:
+        preview = source.inputs.preview(view.items([row], source.inputs)[0], view.side)
+    elif content and names_files(manifest[[row]], view.side):  # type: ignore[index]
+        content = str(Path(manifest.source).absolute().parent / content.replace("\\", "/"))
+        try:
+            preview = _file(Path(content))
+        except Exception as error:  # decoders raise every kind
+            raise manifest.error(row, f"cannot read {content}: {error}") from error
+    item = {"id": cells["id"], "content": content, "row": cells}
+    if preview is None or isinstance(preview.content, str):
+        return item | {"text": preview.content if preview else content}
+    return item | {"uri": f"data:{preview.media_type};base64,{base64.b64encode(preview.content).decode()}"}
+
+
+def _file(path: Path) -> Preview | None:
+    suffix = path.suffix.lower()
+    if suffix in SOUNDS:
+        soundfile, out = require("soundfile", "audio"), io.BytesIO()
+        with soundfile.SoundFile(path) as file:
+            samples = file.read(SECONDS * file.samplerate, always_2d=True).mean(axis=1)
+            soundfile.write(out, samples, file.samplerate, format="FLAC")
+        return Preview(out.getvalue(), "audio/flac")
+    if suffix in CLOUDS:
+        return Clouds().preview(Clouds().read(str(path), "query"), "query")
+    if suffix in Image.registered_extensions():
+        with Image.open(path) as image:
+            return picture(as_rgb(ImageOps.exif_transpose(image)), (SIDE, SIDE))
+    return Preview(path.read_text("utf-8-sig")[:5000]) if suffix in (".txt", ".md") else None

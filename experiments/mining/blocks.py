@@ -1,0 +1,91 @@
+"""Searches a problem's anchors in blocks, each of which is kept until the output is written."""
+
+import hashlib
+import json
+import zipfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hardneg import __version__
+from hardneg.experiments.data.views import Progress
+from hardneg.experiments.mining.problem import Problem
+from hardneg.experiments.mining.vectors import Spread
+from hardneg.experiments.storage import replacing
+from hardneg.miners.offline import Anchors, Block, Mined, Miner, gallery_for
+from hardneg.miners.peers import Peers
+from hardneg.miners.positives import nearest_positives
+from hardneg.miners.search.approximate import recall
+
+SAMPLE = 500  # pairs or anchors, for the summary's estimates
+
+
+class Searcher:
+    """A worker. It builds its index when the first block comes."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.miner = Miner(*arguments, device=Peers.alone().device)  # type: ignore[misc]
+
+    def __call__(self, block: Block) -> Mined:
+        return self.miner.search(block)
+
+
+class Blocks:
+    def __init__(self, problem: Problem, folder: Path) -> None:
+        order, source, table = problem.order, problem.source, problem.table
+        self.positives, scores = nearest_positives(table, problem.relations, source.anchors, source.candidates)
+        self.anchors, self.gallery = (
+            Anchors(source.anchors, table.queries, scores),
+            gallery_for(problem.relations, source.candidates, order.selection),
+        )
+        self.arguments = order.selection, self.gallery, table.references[self.gallery.rows], table.metric, order.index
+        self.miner = Miner(*self.arguments, device=Peers.alone().device)
+
+        settings = [asdict(order.selection), order.metric, order.index, order.positive_within, order.negative_beyond]
+        judged = problem.relations.verdicts
+        key = hashlib.sha256(json.dumps([__version__, problem.hashes, settings, self.anchors.spans()[0].stop]).encode())
+        for part in (judged.pairs, judged.answers, source.anchors, source.candidates):
+            key.update(part.tobytes())
+        self.spans = {folder / f"{key.hexdigest()[:16]}-{n}.npz": span for n, span in enumerate(self.anchors.spans())}
+        self.done = {file: block for file in self.spans if (block := _read(file))}
+
+    def mine(self, spread: Spread | None, progress: Progress) -> Mined:
+        """Without `spread`, in this process."""
+        pending = [file for file in self.spans if file not in self.done]
+        tasks = (self.anchors.block(self.spans[file]) for file in pending)
+        results = spread(Searcher, self.arguments, tasks) if spread else map(self.miner.search, tasks)
+        for file, block in zip(pending, results, strict=True):
+            with replacing(file) as scratch, scratch.open("wb") as out:
+                np.savez(out, *block)
+            self.done[file] = block
+            progress("searching", len(self.done), len(self.spans))
+        return self.miner.settle(self.anchors, [self.done.pop(file) for file in self.spans])
+
+    def estimates(self, mined: Mined) -> dict[str, float | None]:
+        """From a sample: the median rank of the kept pairs among all candidates, and an approximate index's recall."""
+        rng, (selection, gallery, references, metric, index) = np.random.default_rng(0), self.arguments
+        exact = self.miner if index == "exact" else Miner(selection, gallery, references, metric)
+        kept, found = np.flatnonzero(mined.negatives >= 0), dict[str, float | None](median_unfiltered_rank=None)
+        if len(kept):
+            at, place = np.divmod(rng.choice(kept, min(len(kept), SAMPLE), replace=False), selection.negatives)
+            ceilings = mined.scores[at, place].astype(float)
+            above = exact.neighbours.index.search(self.anchors.block(at).queries, 1, ceilings + np.abs(ceilings) * 1e-6)
+            found["median_unfiltered_rank"] = float(np.median(above.above.cpu().numpy() + 1))
+        if exact is not self.miner:
+            block = self.anchors.block(np.sort(rng.permutation(len(self.anchors.rows))[:SAMPLE]))
+            lists = (
+                miner.neighbours.search(*block[:2], selection.depth, *miner.limits(block))[0]
+                for miner in (self.miner, exact)
+            )
+            found["recall"] = recall(*(each.columns for each in lists))
+        return found
+
+
+def _read(file: Path) -> Mined | None:
+    try:
+        with np.load(file, allow_pickle=False) as arrays:
+            return Mined(*arrays.values())
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        return None

@@ -1,0 +1,245 @@
+"""The formats of sentence-transformers and FlagEmbedding, read and written."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hardneg.miners import InputError
+
+INPUTS = ("manifest", "pairs", "triplet", "n-tuple", "labeled-pair", "labeled-list", "flag-embedding")
+NAMES = ("anchor", "positive", "negative", "negative_1", "pos", "labels", "question", "answer")  # mark a header
+OWN = ("id", "label", "split", "role", "site", "lat", "lon", "easting", "northing")  # never an anchor or a positive
+ANCHORS_AT_ONCE = 16_384
+
+
+@dataclass(frozen=True)
+class Converted:
+    """A manifest's table. Row i came from the file's row `origins[i]`, out of `records`. `spare` are its negatives."""
+
+    table: pd.DataFrame
+    origins: np.ndarray
+    records: int
+    spare: list[str]
+    names: tuple[str, str] = ("query", "reference")
+    had_scores: bool = False
+
+
+def convert(table: pd.DataFrame, source: str, asked: str | None) -> Converted:
+    """One row for each anchor and positive, whichever format the table is in."""
+    negatives = [name for name in table.columns if re.fullmatch(r"negative(_\d+)?|neg", name)]
+    texts = [name for name in table.columns if name not in (*OWN, *negatives, "score", "scores", "labels")]
+    kind, origins = asked or _kind(table, texts, negatives, source), np.arange(len(table))
+    if kind == "manifest":
+        return Converted(table, origins, len(table), [])
+    names = ("query", "pos") if kind == "flag-embedding" else _two_texts(texts)
+    needed = {"labeled-pair": "label", "labeled-list": "scores" if "scores" in table else "labels"}.get(kind)
+    if len(names) < 2 or any(name and name not in table for name in (*names, needed)):
+        raise InputError(f"{source} is not in the format {kind}: its columns are {', '.join(table.columns)}.")
+
+    spare = [text for name in negatives for cell in table[name] for text in (_list(cell) if name == "neg" else [cell])]
+    positives: list[list[str]] = [[cell] for cell in table[names[1]]]
+    if kind == "flag-embedding":
+        positives = [_list(cell) or [""] for cell in table["pos"]]
+    elif needed:
+        documents = positives if kind == "labeled-pair" else [_list(cell) for cell in table[names[1]]]
+        marks = [_marks(cell, len(row), needed, source) for cell, row in zip(table[needed], documents, strict=True)]
+        pairs = [list(zip(*row, strict=True)) for row in zip(documents, marks, strict=True)]
+        positives = [[text for text, positive in row if positive] for row in pairs]
+        spare = [text for row in pairs for text, positive in row if not positive]
+
+    origins = np.repeat(origins, [len(row) for row in positives])
+    stale = [*names, *negatives, "score", "scores", "labels", "pos_scores", "neg_scores", needed]
+    rows = table.drop(columns=stale, errors="ignore").iloc[origins].reset_index(drop=True)
+    rows = rows.assign(query=table[names[0]].to_numpy()[origins], reference=[t for row in positives for t in row])
+    if "id" in rows and kind in ("flag-embedding", "labeled-list"):
+        place = pd.Series(origins).groupby(origins).cumcount()
+        rows["id"] = rows["id"].where(place == 0, rows["id"] + "#" + (place + 1).astype(str))
+    keep = ~rows.duplicated().to_numpy() | (kind != "triplet")  # a triplet file repeats a pair for each negative
+    spelled = [table.attrs.get("spelled", {}).get(name, name) for name in names]
+    if not keep.any():
+        raise InputError(f"{source} has no positive pair.")
+    own = (spelled[0], "positive" if kind == "flag-embedding" else spelled[1])
+    spare = [text for text in dict.fromkeys(spare) if text]
+    return Converted(rows[keep].reset_index(drop=True), origins[keep], len(table), spare, own, "neg_scores" in table)
+
+
+def _two_texts(texts: list[str]) -> tuple[str, ...]:
+    """By name if they have the usual ones, and else by position, as the trainer takes them."""
+    named = [[name for name in usual if name in texts] for usual in (("query", "anchor"), ("reference", "positive"))]
+    rest = iter(name for name in texts if name not in (*named[0][:1], *named[1][:1]))
+    return tuple(name for found in named if (name := found[0] if found else next(rest, None)))
+
+
+def _kind(table: pd.DataFrame, texts: list[str], negatives: list[str], source: str) -> str:
+    if "pos" in table and "query" in table and "reference" not in table:
+        return "flag-embedding"
+    if len(texts) < 2:
+        return "manifest"
+    if negatives and "id" not in table:
+        return "triplet" if negatives == ["negative"] else "n-tuple"
+    if ("labels" in table or "scores" in table) and table[texts[1]].str.startswith("[").all():
+        return "labeled-list"
+    if len(table.columns) == 3 and table[texts[0]].duplicated().any():
+        if "score" in table:
+            raise InputError(
+                f"{source} has a score in place of a label, so its positives cannot be told from its negatives. "
+                "Add a label of 1 or 0 or, if every row is a positive pair, pass --input-format pairs."
+            )
+        if "label" in table and set(table["label"].str.removesuffix(".0")) == {"0", "1"}:
+            return "labeled-pair"
+    if "reference" in table:
+        return "manifest"
+    usual = "positive" in table or (len(table.columns) == 2 and ("query" not in table or "answer" in table))
+    if usual and "label" in table and set(table["label"].str.removesuffix(".0")) <= {"0", "1"}:
+        return "labeled-pair"
+    return "pairs" if usual else "manifest"
+
+
+def _list(cell: str) -> list[str]:
+    """A cell that is no list is one text."""
+    try:
+        found = json.loads(cell) if cell.startswith("[") else None
+    except ValueError:
+        found = None
+    if isinstance(found, list) and all(isinstance(item, str) for item in found):
+        return [item.strip() for item in found]
+    return [cell] if cell else []
+
+
+def _marks(cell: str, count: int, column: str, source: str) -> list[bool]:
+    if column == "scores":  # the positive comes first
+        return [at == 0 for at in range(count)]
+    marks = [mark.removesuffix(".0") for mark in re.findall(r'[^\[\],"\s]+', cell)]
+    if len(marks) != count or set(marks) - {"0", "1"}:
+        raise InputError(f"{source}: {column} must hold a 1 or a 0 for each document, not {cell[:60]!r}.")
+    return [mark == "1" for mark in marks]
+
+
+@dataclass(frozen=True)
+class Result:
+    """For each anchor, its row, its positive's and its negatives'. Texts and ids are by row, and -1 is no row."""
+
+    anchors: np.ndarray
+    positives: np.ndarray
+    positive_scores: np.ndarray
+    negatives: np.ndarray
+    scores: np.ndarray
+    ids: pd.Series
+    queries: pd.Series
+    documents: pd.Series
+    contents: np.ndarray  # of the queries
+    names: tuple[str, str]
+    extras: pd.DataFrame  # what FlagEmbedding reads beside the texts
+
+    def usable(self, format: str) -> np.ndarray:
+        """Which anchors a format has room for."""
+        found = self.negatives[:, -1 if format == "n-tuple" else 0] >= 0
+        return found if format == "pairs" else found & (self.positives >= 0)
+
+    def tables(self, format: str, with_scores: bool) -> Iterator[dict[str, Any]]:
+        """Columns, for a block of anchors at a time. There is always one block."""
+        at = np.flatnonzero(
+            self.usable(format) | (self.positives >= 0) & (format in ("labeled-pair", "flag-embedding"))
+        )
+        pieces = 1 if format == "flag-embedding" else 1 + len(at) // ANCHORS_AT_ONCE
+        return (WRITERS[format](self, block, with_scores) for block in np.array_split(at, pieces))
+
+    def each_pair(self, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        anchor, place = np.nonzero(self.negatives[at] >= 0)
+        return at[anchor], place
+
+    def pair_texts(self, at: np.ndarray) -> dict[str, Any]:
+        return {self.names[0]: _take(self.queries, self.anchors[at]), self.names[1]: self.document(self.positives[at])}
+
+    def document(self, rows: np.ndarray) -> Any:
+        return _take(self.documents, rows)
+
+    def all_scores(self, at: int) -> list[float]:
+        return _short(np.r_[self.positive_scores[at], self.scores[at][self.negatives[at] >= 0]])
+
+
+def _take(texts: pd.Series, rows: np.ndarray) -> Any:
+    return texts.array.take(rows)
+
+
+def _short(scores: np.ndarray) -> list[float]:
+    """With the digits that float32 holds."""
+    return [float(f"{score:.7g}") for score in scores.tolist()]
+
+
+def _pairs(result: Result, at: np.ndarray, _: bool) -> dict[str, Any]:
+    at, place = result.each_pair(at)
+    return {
+        "anchor_id": _take(result.ids, result.anchors[at]),
+        "negative_id": _take(result.ids, result.negatives[at, place]),
+        "rank": place + 1,
+        "score": result.scores[at, place].astype(np.float32),
+        "positive_score": result.positive_scores[at].astype(np.float32),
+    }
+
+
+def _triplets(result: Result, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
+    at, place = result.each_pair(at)
+    columns = result.pair_texts(at) | {"negative": result.document(result.negatives[at, place])}
+    both = np.column_stack([result.positive_scores[at], result.scores[at, place]])
+    return columns | ({"scores": [_short(pair) for pair in both]} if with_scores else {})
+
+
+def _tuples(result: Result, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
+    negatives = {f"negative_{n}": result.document(rows) for n, rows in enumerate(result.negatives[at].T, 1)}
+    return result.pair_texts(at) | negatives | ({"scores": list(map(result.all_scores, at))} if with_scores else {})
+
+
+def _labeled_pairs(result: Result, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
+    rows = np.column_stack([result.positives[at], result.negatives[at]])
+    anchor, place = np.nonzero(rows >= 0)
+    columns = {
+        result.names[0]: _take(result.queries, result.anchors[at[anchor]]),
+        result.names[1]: result.document(rows[anchor, place]),
+    }
+    scores = np.column_stack([result.positive_scores[at], result.scores[at]])[anchor, place]
+    return columns | ({"score": scores.astype(np.float32)} if with_scores else {"label": (place == 0).astype(int)})
+
+
+def _labeled_lists(result: Result, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
+    texts = iter(result.document((rows := np.column_stack([result.positives[at], result.negatives[at]]))[rows >= 0]))
+    lists = [[next(texts) for _ in range(count)] for count in (rows >= 0).sum(axis=1)]
+    columns = result.pair_texts(at) | {result.names[1]: lists}
+    if with_scores:
+        return columns | {"scores": list(map(result.all_scores, at))}
+    return columns | {"labels": [[1] + [0] * (len(texts) - 1) for texts in lists]}
+
+
+def _flag_embedding(result: Result, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
+    """A line for each query. Its negatives are those of its weakest positive, so the margin holds for them all."""
+    documents, lines = result.documents.to_numpy(object), []
+    for same in pd.Series(at).groupby(result.contents[result.anchors[at]], sort=False).indices.values():
+        weakest = at[same][np.argmin(result.positive_scores[at[same]])]
+        if len(negatives := result.negatives[weakest][result.negatives[weakest] >= 0]):
+            positives = dict(zip(documents[result.positives[at[same]]], result.positive_scores[at[same]], strict=True))
+            scores = _short(np.array(list(positives.values()))), result.all_scores(weakest)[1:]
+            lines.append((result.anchors[at[same[0]]], list(positives), documents[negatives].tolist(), *scores))
+    names = ["query", "pos", "neg", "pos_scores", "neg_scores"][: 3 + 2 * with_scores]
+    columns: dict[str, Any] = {name: [line[place] for line in lines] for place, name in enumerate(names)}
+    rows = np.array(columns["query"], int)
+    extras = {str(name): _take(cells, rows) for name, cells in result.extras.items()}
+    return columns | {"query": _take(result.queries, rows)} | extras
+
+
+WRITERS: dict[str, Callable[[Result, np.ndarray, bool], dict[str, Any]]] = {
+    "pairs": _pairs,
+    "triplet": _triplets,
+    "n-tuple": _tuples,
+    "labeled-pair": _labeled_pairs,
+    "labeled-list": _labeled_lists,
+    "flag-embedding": _flag_embedding,
+}
+
+
+def has_lists(format: str, with_scores: bool) -> bool:
+    return format in ("labeled-list", "flag-embedding") or (with_scores and format in ("triplet", "n-tuple"))

@@ -1,0 +1,119 @@
+"""A mined file and its record."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hardneg import __version__
+from hardneg.experiments.data import writing
+from hardneg.experiments.mining import formats, record
+from hardneg.experiments.mining.blocks import Blocks
+from hardneg.experiments.mining.order import PATHS, Order
+from hardneg.experiments.mining.problem import Problem
+from hardneg.experiments.mining.source import Source
+from hardneg.experiments.runs import to_json
+from hardneg.experiments.storage import Storage, redacted
+from hardneg.miners import InputError
+from hardneg.miners.offline import FILTERS, REASONS, Mined
+
+
+@dataclass(frozen=True)
+class Output:
+    path: Path
+    order: Order
+
+    def beside(self, suffix: str) -> Path:
+        return self.path.with_name(self.path.name + suffix)
+
+    @property
+    def work(self) -> Path:
+        return self.beside(".unfinished")
+
+    @contextmanager
+    def claimed(self, overwrite: bool) -> Iterator[None]:
+        """Refuse an output that cannot be written or would replace something. On success, the blocks are deleted."""
+        order, suffix = self.order, writing.suffix_of(self.path)
+        if suffix in writing.SHEETS and formats.has_lists(order.format, order.scores):
+            raise InputError(
+                f"This {order.format} output holds lists, which {suffix} cannot. Write .jsonl or .parquet."
+            )
+        if self.path.resolve() in [Path(path).resolve() for name in PATHS if (path := getattr(order, name))]:
+            raise InputError(f"{self.path} is one of the inputs. Choose another --out.")
+        # An output without its record, but with its blocks, is what a kill between the two writes leaves.
+        if self.beside(record.SUFFIX).exists() or not any(self.work.glob("*.npz")):
+            names = [self.beside(suffix).name for suffix in ("", record.SUFFIX, record.PAIRS)]
+            Storage(self.path.parent).refuse_to_replace(names, overwrite)
+        with Storage(self.work).locked():
+            try:
+                yield
+                shutil.rmtree(self.work)
+            finally:
+                if self.work.exists() and not any(self.work.glob("*.npz")):
+                    shutil.rmtree(self.work)
+
+    def check(self, source: Source) -> None:
+        """A trainer's format needs the items themselves, and must hand them over unchanged."""
+        manifest, rows = source.data.manifest, np.union1d(source.anchors, source.candidates)
+        for view in source.data.views if self.order.format != "pairs" else ():
+            if view.side not in manifest:
+                raise InputError(
+                    f"--format {self.order.format} writes items, but {manifest.source} has no {view.side} column."
+                )
+            if writing.suffix_of(self.path) in writing.SHEETS:
+                problem = f"a spreadsheet would run its {view.side} as a formula. Write .jsonl or .parquet."
+                manifest[rows].refuse(writing.formulas(manifest.table[view.side].iloc[rows]), problem)
+
+    def write(self, problem: Problem, blocks: Blocks, mined: Mined) -> dict[str, Any]:
+        """The record goes last, and marks the output as finished."""
+        order, source, estimates = problem.order, problem.source, blocks.estimates(mined)
+        table, names, blank = source.data.manifest.table, source.converted.names, pd.Series([], dtype=str)
+        result = formats.Result(
+            *(source.anchors, blocks.positives, blocks.anchors.positive_scores, mined.negatives, mined.scores),
+            *(table["id"], table.get("query", blank), table.get(source.data.views[-1].side, blank)),
+            *(problem.relations.contents.queries, names, table.filter(["prompt", "type"])),
+        )
+        self.beside(record.SUFFIX).unlink(missing_ok=True)
+        self.beside(record.PAIRS).unlink(missing_ok=True)
+        scores = order.scores or (source.converted.had_scores and order.format == "flag-embedding")
+        rows, pairs = writing.write_table(self.path, result.tables(order.format, scores)), self.path
+        if order.format != "pairs":
+            writing.write_table(pairs := self.beside(record.PAIRS), result.tables("pairs", False))
+
+        missing, ids = (mined.negatives < 0).sum(axis=1), table["id"].iloc[source.anchors]
+        saved = order.saved(self.path.parent)
+        content = {
+            "format": record.FORMAT,
+            "hardneg": __version__,
+            "order": saved | ({"model": redacted(saved["model"])} if isinstance(saved["model"], str) else {}),
+            "hashes": problem.hashes,
+            "sha256": record.file_hash(self.path),
+            "pairs_sha256": record.file_hash(pairs),
+            "counts": {
+                "anchors": len(source.anchors),
+                "candidates": len(blocks.gallery),
+                "pairs": int((mined.negatives >= 0).sum()),
+                "rows": rows,
+                "held_out": int(source.held_out.sum()),
+                "copies": len(source.candidates) - len(blocks.gallery),
+                "without_a_positive": int((blocks.positives < 0).sum()),
+                "not_in_the_format": int((result.usable("pairs") & ~result.usable(order.format)).sum()),
+                "escaped_ids": int(writing.formulas(table["id"]).sum()) * (writing.suffix_of(pairs) in writing.SHEETS),
+            },
+            "removed": dict(zip(FILTERS, mined.removed.tolist(), strict=True)),
+            **estimates,
+            "shortfalls": {
+                REASONS[code]: dict(
+                    zip(ids[mined.reasons == code], missing[mined.reasons == code].tolist(), strict=True)
+                )
+                for code in np.unique(mined.reasons[missing > 0])
+            },
+            "verdicts": [] if problem.verdicts is None else problem.verdicts.to_numpy().tolist(),
+        }
+        Storage(self.path.parent).write(self.beside(record.SUFFIX).name, to_json(content))
+        return content

@@ -1,0 +1,81 @@
+"""An order's rows, relations and vectors, loaded and checked."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from hardneg.experiments import trained
+from hardneg.experiments.data.verdicts import by_row, read_verdicts
+from hardneg.experiments.data.views import Progress
+from hardneg.experiments.mining import vectors
+from hardneg.experiments.mining.order import Order
+from hardneg.experiments.mining.source import Source
+from hardneg.experiments.recipe import Data
+from hardneg.experiments.runs import Run
+from hardneg.experiments.storage import Storage
+from hardneg.miners import Embeddings, InputError, Relations
+
+CACHE = "hardneg-cache"  # beside the output
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`order` has its blanks filled in. `hashes` tell whether the inputs are still the same."""
+
+    order: Order
+    source: Source
+    relations: Relations
+    table: Embeddings
+    verdicts: pd.DataFrame | None
+    hashes: dict[str, str]
+
+    @classmethod
+    def load(
+        cls,
+        order: Order,
+        folder: Path,
+        progress: Progress,
+        spread: vectors.Spread = vectors.in_process,
+        verdicts: pd.DataFrame | None = None,
+        check: Callable[[Source], None] = lambda _: None,
+    ) -> "Problem":
+        """Settled `verdicts` stand in for the order's file. `check` may refuse the rows before they are embedded."""
+        made = vectors.provenance(order.queries) if order.queries else {}
+        model = trained.load_model(order.model, order.query_prompt, order.document_prompt) if order.model else None
+        run = _run_at(order.model or made.get("run"))
+        own = run.recipe().data if run else Data()
+        given: dict[str, Any] = {
+            name: getattr(order, name) for name in ("holdout", "positive_within", "negative_beyond")
+        }
+        settings = own.model_copy(
+            update={k: v for k, v in given.items() if v is not None} | {"manifest": order.manifest}
+        )
+        source = Source.load(order, settings, model.inputs if model else None, progress)
+        data = source.data
+        if data.manifest.places is None and (order.positive_within or order.negative_beyond):
+            raise InputError(f"A radius is given, but {order.manifest} has no positions.")
+        if run:
+            source.refuse_seen(run, settings)
+        if order.verdicts and verdicts is None:
+            verdicts = read_verdicts(Path(order.verdicts), data.manifest, data.references is not None)
+        rules = {name: getattr(settings, name) for name in ("positive_within", "negative_beyond")}
+        relations = data.relations(verdicts=None if verdicts is None else by_row(verdicts, data.manifest), **rules)
+        check(source)
+
+        hashes = {"data": data.digest(source.inputs)}
+        if model:
+            views = vectors.embedded(source, model, folder / CACHE, spread, progress)
+            hashes["model"] = vectors.fingerprint(model)
+        else:
+            views = vectors.given(source, [f for f in (order.queries, order.references) if f], order.corpus_vectors)
+            hashes["vectors"] = views[0].digest(data, source.anchors) + views[-1].digest(data, source.candidates)
+        metric = order.metric or (model.objective.metric if model else made.get("metric", "cosine"))
+        order = replace(order, metric=metric, **{name: getattr(settings, name) for name in given})
+        return cls(order, source, relations, Embeddings(views[0], views[-1], metric), verdicts, hashes)
+
+
+def _run_at(name: str | None) -> Run | None:
+    return run if name and (run := Run(Storage(name))).resumable else None

@@ -1,0 +1,62 @@
+"""The record beside a mined file: how it was made, what was filtered out, and who fell short."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from hardneg.experiments.data.verdicts import PAIR
+from hardneg.experiments.data.views import Progress
+from hardneg.experiments.mining import vectors
+from hardneg.experiments.mining.order import Order
+from hardneg.experiments.mining.problem import Problem
+from hardneg.experiments.runs import read_json
+from hardneg.experiments.storage import Storage
+from hardneg.miners import InputError
+
+FORMAT = 1
+SUFFIX, PAIRS = ".record.json", ".pairs.parquet"
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class Record:
+    path: Path
+    content: dict[str, Any]
+    order: Order
+
+    @classmethod
+    def read(cls, name: str | Path) -> "Record":
+        """`name` is the record, or the file that it describes."""
+        path = Path(str(name).removesuffix(SUFFIX) + SUFFIX).expanduser()
+        if not path.is_file():
+            raise InputError(f"There is no {path}. hardneg mine writes it beside its output.")
+        content = read_json(Storage(path.parent), path.name, FORMAT)
+        try:
+            return cls(path, content, Order.restored(content["order"], path.parent))
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged, or is not a record of hardneg mine.") from error
+
+    def problem(self, progress: Progress, spread: vectors.Spread = vectors.in_process) -> Problem:
+        """The inputs, which must be as they were. Verdicts that were added since do not count."""
+        verdicts = pd.DataFrame(self.content["verdicts"], columns=[*PAIR, "verdict"], dtype=str)
+        problem = Problem.load(self.order, self.path.parent, progress, spread, verdicts)
+        for name, then in self.content["hashes"].items():
+            if problem.hashes.get(name) != then:
+                raise InputError(f"The {name} that {self.path} names changed after the mining. Mine again.")
+        return problem
+
+    def pairs_file(self) -> Path:
+        """The mined pairs, by id."""
+        name = self.path.name.removesuffix(SUFFIX) + PAIRS * (self.order.format != "pairs")
+        if not (path := self.path.with_name(name)).is_file() or file_hash(path) != self.content["pairs_sha256"]:
+            raise InputError(
+                f"{path} is missing, or changed after the mining. Rebuild it with: hardneg mine {self.path}"
+            )
+        return path

@@ -1,0 +1,135 @@
+"""The rows that `mine` works on: the manifest, the negatives that it already lists, and an extra corpus."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from hardneg.experiments.data import splits
+from hardneg.experiments.data.dataset import Dataset
+from hardneg.experiments.data.images import Images
+from hardneg.experiments.data.inputs import SIDES, Inputs, Texts
+from hardneg.experiments.data.manifest import COLUMNS, Manifest
+from hardneg.experiments.data.tables import read_table
+from hardneg.experiments.data.verdicts import CORPUS
+from hardneg.experiments.data.views import Progress, names_files, read_view
+from hardneg.experiments.mining import formats
+from hardneg.experiments.mining.order import Order
+from hardneg.experiments.recipe import Data
+from hardneg.experiments.runs import Run
+from hardneg.miners import InputError
+
+DOCUMENTS = ("reference", "text", "document", "passage", "positive", "answer", "query")  # a corpus's column
+
+
+class Undecoded(Inputs):
+    """Files whose vectors are given. Only their bytes matter, to tell copies apart."""
+
+    def read(self, cell: str, side: Any) -> Any:
+        return None
+
+
+@dataclass(frozen=True)
+class Source:
+    """The manifest's `own` rows come first. `anchors` and `candidates` are training rows only."""
+
+    data: Dataset
+    inputs: Inputs
+    converted: formats.Converted
+    own: int
+    anchors: np.ndarray
+    candidates: np.ndarray
+    held_out: np.ndarray
+
+    @classmethod
+    def load(cls, order: Order, settings: Data, inputs: Inputs | None, progress: Progress) -> "Source":
+        """Without `inputs` the vectors are given, and the order says whether there are two views."""
+        if order.built_in:
+            if order.corpus:
+                raise InputError(f"{order.manifest} takes no --corpus.")
+            data = Dataset.load(settings, inputs := inputs or Images(), progress)
+            data = replace(data, references=None) if order.queries and not order.references else data
+            converted, own = formats.Converted(data.manifest.table, np.arange(len(data)), len(data), []), len(data)
+        else:
+            table = read_table(Path(order.manifest), COLUMNS, order.columns, settings.columns, formats.NAMES)
+            converted = formats.convert(table, order.manifest, order.input_format)
+            manifest = Manifest.checked(order.manifest, converted.table)
+            splits.refuse_leaks(manifest, settings, "--holdout")
+            sides = SIDES[: 2 if order.references or (order.model and "reference" in manifest) else 1]
+            if order.model:
+                manifest.column("query")
+            inputs = inputs or (Undecoded() if names_files(manifest, sides[-1]) else Texts())
+            own = len(manifest)
+            manifest = _extended(manifest, order, converted.spare if order.model else [], sides[-1], inputs.files)
+            kinds = [inputs if order.model else Undecoded() if names_files(manifest, s) else Texts() for s in sides]
+            views = [read_view(manifest, side, kind, progress) for side, kind in zip(sides, kinds, strict=True)]
+            data = Dataset(manifest, views[0], views[1] if views[1:] else None)
+        return cls(data, inputs, converted, own, *_roles(data, own, settings))
+
+    def refuse_seen(self, run: Run, settings: Data) -> None:
+        """A model that was trained on held-out rows would pass on what it knows of them."""
+        trained, manifest = run.splits().query("split == 'train'"), self.data.manifest
+        table = manifest.table[self.held_out].assign(content=self.data.queries.content[self.held_out])
+        table = table[(table["role"] != "gallery") & (table.index < self.own)]
+        unit = splits.held_out_unit(manifest, settings)
+        keys = [["content"] if self.inputs.files else ["id", "content"]]
+        keys += [["label"]] if unit == "label" and "label" in trained else []
+        for names in keys:
+            seen = pd.MultiIndex.from_frame(table[names]).isin(pd.MultiIndex.from_frame(trained[names]))
+            if len(rows := table.index[seen & (table[names[-1]] != "") & (table[names[-1]] != 0)]):
+                what = f"the label {table['label'][rows[0]]!r} of this row" if names == ["label"] else "this row"
+                raise manifest.error(
+                    rows[0],
+                    f"{run} was trained on {what}, which is held out here ({len(rows):,} such rows). "
+                    "Mine with a model that has seen training rows only.",
+                )
+
+
+def _extended(manifest: Manifest, order: Order, spare: list[str], side: str, files: bool) -> Manifest:
+    """The manifest with further candidates. A column that they lack says nothing about them."""
+    parts = [pd.DataFrame({"id": [f"{CORPUS}listed-{n}" for n in range(len(spare))], side: spare})] if spare else []
+    if order.corpus:
+        path = Path(order.corpus)
+        table = read_table(path, COLUMNS, other_names=[*DOCUMENTS, "_id"])
+        table = Manifest.checked(order.corpus, table.rename(columns={} if "id" in table else {"_id": "id"})).table
+        if name := next((name for name in DOCUMENTS if name in table), None):
+            cells = table[name].map(lambda cell: cell and str(path.absolute().parent / cell)) if files else table[name]
+            table = table.drop(columns=list(SIDES), errors="ignore").assign(**{side: cells})
+        elif side in manifest:
+            raise InputError(f"{path} needs its items in a column named one of {', '.join(DOCUMENTS)}.")
+        parts.insert(0, table.assign(id=CORPUS + table["id"]))
+    if not parts:
+        return manifest
+    own = manifest.table.assign(split=manifest.table.get("split", "train"))
+    if manifest.places is not None:
+        own = own.assign(site=own.get("site", CORPUS + "manifest"))
+    for at, part in enumerate(parts):
+        neutral: dict[str, Any] = {"split": "train", "label": part["id"], "site": CORPUS + "manifest"}
+        if manifest.places is not None and not {"lat", "easting"} & set(part):  # far from everything
+            neutral |= dict.fromkeys(["lat", "lon", "easting", "northing"], "0") | {"site": CORPUS}
+        parts[at] = part.assign(**{k: v for k, v in neutral.items() if k not in part}).assign(role="gallery")
+    table = pd.concat([own, *(part.reindex(columns=own.columns, fill_value="") for part in parts)], ignore_index=True)
+    return replace(Manifest.checked(manifest.source, table), has_ids=manifest.has_ids)
+
+
+def _roles(data: Dataset, own: int, settings: Data) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    manifest, last = data.manifest, data.views[-1]
+    held_out = manifest.column("split") != "train" if "split" in manifest else np.zeros(len(data), bool)
+    if own < len(data):  # a corpus often holds the held-out rows' items too
+        extra, unit = np.arange(len(data)) >= own, splits.held_out_unit(manifest, settings)
+        theirs = np.setdiff1d(last.content[held_out & last.present], last.content[~held_out & ~extra])
+        twins = (
+            splits.twins(manifest, unit, np.flatnonzero(extra), np.flatnonzero(held_out), settings.positive_within) >= 0
+        )
+        held_out |= extra & np.isin(last.content, theirs)
+        held_out[own:] |= twins
+    role = manifest.table["role"]
+    asks = (role != "gallery").to_numpy() & (data.queries.present | ("query" not in manifest))
+    serves = last.present if last.side == "reference" and last.side in manifest else (role != "query").to_numpy()
+    serves = serves & (last.present | (last.side not in manifest))
+    anchors, candidates = np.flatnonzero(asks & ~held_out), np.flatnonzero(serves & ~held_out)
+    if not len(anchors) or not len(candidates):
+        raise InputError(f"{manifest.source} has no training rows to mine {'from' if len(anchors) else 'for'}.")
+    return anchors, candidates, held_out

@@ -1,0 +1,60 @@
+"""What the commands share: options, and how a mistake ends."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+from typer import Option
+
+if TYPE_CHECKING:
+    from hardneg.orchestration.display import Display
+
+Columns = Annotated[
+    list[str] | None,
+    Option("--column", metavar="OURS=YOURS", help="Map a column's name, as in query=question. May be repeated."),
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace files that exist.")]
+QueryPrompt = Annotated[str | None, Option(metavar="TEXT", help="Goes before each query, as in 'query: '.")]
+DocumentPrompt = Annotated[str | None, Option(metavar="TEXT", help="Goes before each reference.")]
+
+
+@contextmanager
+def command() -> Iterator["Display"]:
+    with errors():
+        from hardneg.orchestration.display import Display
+
+        with Display().live() as display:
+            yield display
+
+
+@contextmanager
+def errors() -> Iterator[None]:
+    from hardneg.miners.errors import InputError
+    from hardneg.orchestration.errors import WorkerError
+
+    try:
+        yield
+    except InputError as error:
+        stop(f"Error: {error}", 2)
+    except WorkerError as error:
+        stop("\n".join([str(error), *getattr(error, "__notes__", ())]), 1)
+    except KeyboardInterrupt as error:
+        stop(" ".join(["Stopped.", *getattr(error, "__notes__", ())]), 130)
+
+
+def stop(message: str, status: int) -> NoReturn:
+    print(message, file=sys.stderr)
+    raise typer.Exit(status)
+
+
+def with_columns(overrides: list[str] | None, pairs: list[str] | None) -> list[str]:
+    return [*(overrides or []), *(f"data.columns.{ours}={theirs!r}" for ours, theirs in columns(pairs).items())]
+
+
+def columns(pairs: list[str] | None) -> dict[str, str]:
+    for pair in pairs or []:
+        if "=" not in pair:
+            stop(f"Error: --column is written OURS=YOURS, as in query=question, not {pair!r}.", 2)
+    return dict(pair.split("=", 1) for pair in pairs or [])

@@ -1,0 +1,107 @@
+"""`hardneg mine`, from the order to the summary."""
+
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hardneg.experiments.mining import record, vectors
+from hardneg.experiments.mining.blocks import Blocks
+from hardneg.experiments.mining.order import Order
+from hardneg.experiments.mining.output import Output
+from hardneg.experiments.mining.problem import CACHE, Problem
+from hardneg.experiments.storage import Storage
+from hardneg.miners import InputError
+from hardneg.orchestration import jobs
+from hardneg.orchestration.display import Display
+from hardneg.orchestration.errors import WorkerError
+
+FILTERS = {
+    "positive": "positives",
+    "unknown": "unknown pairs",
+    "margin": "above the margin",
+    "band": "outside the band",
+    "max_score": "above --max-score",
+    "min_score": "lists ended by --min-score",
+    "rank_window": "before --min-rank",
+    "per_identity": "over the cap per identity",
+}
+REASONS = {
+    "too_few_candidates": "there are no more negatives",
+    "no_positive": "they have no positive to start the band from",
+    "one_to_one": "their candidates went to other anchors",
+    "margin": "the rest score above the margin",
+    "band": "the band holds no more",
+    "max_score": "the rest score above --max-score",
+    "min_score": "the rest score below --min-score",
+    "rank_window": "the rank window holds no more",
+    "per_identity": "the cap per identity was reached",
+}
+
+
+def run_mining(asked: Order | record.Record, out: str, workers: int, overwrite: bool, display: Display) -> None:
+    path, order = Storage(out).on_disk(), asked.order if isinstance(asked, record.Record) else asked
+    if jobs.is_temporary(path):
+        raise InputError(f"{out} would land in the job's temporary folder, and be lost. Give --out a path that lasts.")
+    output, spread = Output(path, order), None
+    with ExitStack() as stack:
+        stack.enter_context(output.claimed(overwrite))
+        if workers:
+            from hardneg.orchestration.ray_spread import RaySpread
+
+            spread = RaySpread(workers, stack, display)
+        try:
+            display.status("reading the data")
+            load = (
+                asked.problem
+                if isinstance(asked, record.Record)
+                else partial(Problem.load, order, path.parent, check=output.check)
+            )
+            problem = load(display.steps, spread or vectors.in_process)
+            output.check(problem.source)
+            blocks = Blocks(problem, output.work)
+            if blocks.done:
+                display.say(f"Resuming after {len(blocks.done):,} of {len(blocks.spans):,} blocks.")
+            mined = blocks.mine(spread, display.steps)
+            display.status("writing")
+            written = output.write(problem, blocks, mined)
+        except (KeyboardInterrupt, WorkerError) as error:
+            error.add_note("The same command goes on from here.")
+            raise
+    _summarise(written, order, Path(out), display)
+    if (
+        isinstance(asked, record.Record)
+        and path.suffixes[-1:] == Path(asked.path.name.removesuffix(record.SUFFIX)).suffixes[-1:]
+    ):
+        same = written["sha256"] == asked.content["sha256"]
+        display.say(f"The output {'is identical to' if same else 'differs from'} the one that the record describes.")
+
+
+def _summarise(written: dict[str, Any], order: Order, out: Path, display: Display) -> None:
+    counts, say = written["counts"], display.say
+    say(
+        f"Mined {counts['pairs']:,} negatives for {counts['anchors']:,} anchors, "
+        f"from {counts['candidates']:,} candidates."
+    )
+    notes = {
+        "held_out": "held-out rows took no part.",
+        "copies": "candidates repeat another's content, which counts once.",
+        "without_a_positive": "anchors have no positive, so no margin or band applies to them.",
+        "not_in_the_format": f"anchors lack a positive or enough negatives for {order.format}, "
+        f"and are only in {out}{record.PAIRS}.",
+        "escaped_ids": "ids got an apostrophe, lest a spreadsheet run them. Write Parquet to keep them as they are.",
+    }
+    for name, note in notes.items():
+        if counts[name]:
+            say(f"{counts[name]:,} {note}")
+    if removed := [f"  {count:>13,}  {FILTERS[name]}" for name, count in written["removed"].items() if count]:
+        say("\n".join(["Removed by the filters:", *removed]))
+    if (rank := written["median_unfiltered_rank"]) is not None:
+        say(f"The median unfiltered rank of what was kept is {rank:,g}.")
+    if "recall" in written:
+        say(f"On a sample, the {order.index} index found {written['recall']:.1%} of what exact search finds.")
+    for reason, missing in written["shortfalls"].items():
+        say(f"Shortfall: {len(missing):,} anchors lack {sum(missing.values()):,} negatives, because {REASONS[reason]}.")
+    say(f"Wrote {counts['rows']:,} rows to {out}, and the record to {out}{record.SUFFIX}")
+    if order.model:
+        say(f"The vectors are cached in {out.with_name(CACHE)}, which you may delete.")
