@@ -1,11 +1,11 @@
-"""The in-batch miners beside pytorch-metric-learning, and assignment beside SciPy. The answers must agree."""
+"""The in-batch miners beside pytorch-metric-learning, and assignment beside lapjv. The answers must agree."""
 
 from functools import partial
 
+import lap
 import numpy as np
 import torch
 from pytorch_metric_learning import distances, losses, miners
-from scipy.optimize import linear_sum_assignment
 from search import clustered, timed
 
 from hardneg.miners import Embeddings, Relations, assign, semi_hard
@@ -19,22 +19,22 @@ def row(job: str, theirs: float, ours: float) -> None:
 
 
 def triplets(size: int) -> None:
-    """Four items a class. Our time includes looking up the batch's relations."""
+    """Four items a class. Both sides start from the labels."""
     points, labels = torch.from_numpy(clustered(size, 256, 1)).requires_grad_(), torch.arange(size) // 4
-    relations, rows, objective = Relations(size, labels=labels), np.arange(size), Triplet(swap=False)
+    objective, repeats = Triplet(swap=False), max(7, 30_000 // size)
     miner, loss = miners.BatchHardMiner(distance=EUCLIDEAN), losses.TripletMarginLoss(0.2, distance=EUCLIDEAN)
 
     def step(value: torch.Tensor) -> float:
         value.backward()
         return value.item()
 
-    theirs = timed(lambda: step(loss(points, labels, miner(points, labels))), 7)
-    ours = timed(lambda: step(objective(points, None, relations.among(rows)).value), 7)
+    theirs = timed(lambda: step(loss(points, labels, miner(points, labels))), repeats)
+    ours = timed(lambda: step(objective(points, None, labels).value), repeats)
     assert abs(theirs[1] - ours[1]) < 1e-4
     row(f"batch-hard loss and its gradient, B = {size:,}", theirs[0], ours[0])
     if size == 1024:
         theirs = timed(partial(miners.TripletMarginMiner(0.2, "semihard", distance=EUCLIDEAN), points, labels), 3)
-        ours = timed(lambda: semi_hard(points, relations.among(rows)), 3)
+        ours = timed(lambda: semi_hard(points, labels), 3)
         assert abs(len((theirs[1][0] * size + theirs[1][1]).unique()) - len(ours[1][0])) <= 2
         row(f"semi-hard selection, B = {size:,} (theirs lists every triplet)", theirs[0], ours[0])
 
@@ -44,14 +44,14 @@ def assignment(size: int) -> None:
 
     def dense() -> np.ndarray:
         scores = queries @ references.T
-        np.fill_diagonal(scores, -np.inf)
-        return linear_sum_assignment(scores, maximize=True)[1]
+        np.fill_diagonal(scores, -100)
+        return lap.lapjv(-scores)[1]
 
     theirs = timed(dense, 1)
     ours = timed(lambda: assign(Embeddings(queries, references), Relations(size, two_views=True))[:, 0], 2)
     gap = 1 - (queries * references[ours[1]]).sum(dtype=float) / (queries * references[theirs[1]]).sum(dtype=float)
     assert ours[1].min() >= 0
-    row(f"assignment, N = {size:,} (total {gap:.3%} below SciPy's)", theirs[0], ours[0])
+    row(f"assignment, N = {size:,} (total {gap:.3%} below lapjv's)", theirs[0], ours[0])
 
 
 if __name__ == "__main__":

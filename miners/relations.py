@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,7 @@ class Relations:
     ) -> None:
         self.size, self.two_views, self.places, self.otherwise = size, two_views, places, otherwise
         self.labels = None if labels is None else encode(labels)
+        self._any_unlabelled = self.labels is not None and EMPTY in self.labels
         self.positive_within = positive_within
         self.negative_beyond = positive_within if negative_beyond is None else negative_beyond
         if not 0 <= self.positive_within <= self.negative_beyond:
@@ -91,29 +92,29 @@ class Relations:
     def between(self, i: ArrayLike, j: ArrayLike) -> np.ndarray:
         """The relations of rows `i` to rows `j`, broadcast against each other, as int8."""
         i, j = np.asarray(i), np.asarray(j)
-        itself = i == j
-        positive, unknown, blank, apart = (np.zeros(itself.shape, bool) for _ in range(4))
+        itself, positive, unknown = _equal(i, j), list[Any](), list[Any]()
+        blank: Any = False
+        apart: Any = False
         if self.labels is not None:
             a, b = self.labels[i], self.labels[j]
-            empty, same = (a == EMPTY) | (b == EMPTY), a == b
-            positive |= same & ~empty
-            apart |= ~same & ~empty
-            blank |= empty
+            positive.append(_equal(np.where(a == EMPTY, EMPTY - 1, a), b))
+            if self.places is not None or self._any_unlabelled:
+                blank = (a == EMPTY) | (b == EMPTY)
+                apart = ~(blank | positive[0])
         if self.places is not None:
             metres = self.places.metres(i, j)
-            positive |= metres <= self.positive_within
-            unknown |= metres <= self.negative_beyond
-            apart |= metres > self.negative_beyond
-            blank |= np.isnan(metres)
-        unknown |= blank & ~apart
+            positive.append(metres <= self.positive_within)
+            unknown.append(metres <= self.negative_beyond)
+            blank, apart = blank | np.isnan(metres), apart | (metres > self.negative_beyond)
+        if blank is not False:
+            unknown.append(blank & ~apart)
         if self.two_views:
-            positive |= itself | self.contents.paired(i, j)
+            matches = reduce(np.logical_or, positive + self.contents.paired(i, j), itself)
         else:
-            positive &= ~itself
-            unknown |= self.contents.queries[i] == self.contents.queries[j]
-        answer = np.full(itself.shape, self.otherwise, np.int8)
-        answer[unknown] = UNKNOWN
-        answer[positive] = POSITIVE
+            matches = reduce(np.logical_or, positive) & ~itself if positive else np.zeros_like(itself)
+            unknown += [_equal(self.contents.queries[i], self.contents.queries[j]) if self.contents.repeat else itself]
+        decided = reduce(np.logical_or, unknown, matches)
+        answer = np.asarray(matches.view(np.int8) + (~decided).view(np.int8) * np.int8(self.otherwise))
         self.verdicts.apply(i, j, answer)
         return answer
 
@@ -164,22 +165,23 @@ class _Contents:
         codes[empty] = codes.max(initial=EMPTY) + 1 + np.arange(empty.sum())  # equal to nothing else
         self.queries, self.references = codes[:size], codes[size:]
         self._repeated = np.bincount(codes) > 1
-        self._any_repeated = bool(self._repeated.any())
+        self.repeat = bool(self._repeated.any())
         both = self._repeated[self.queries] & self._repeated[self.references]
         self._pairs = np.unique(self._key(self.queries[both], self.references[both]))
 
     def _key(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.minimum(a, b) * len(self._repeated) + np.maximum(a, b)
 
-    def paired(self, i: np.ndarray, j: np.ndarray) -> np.ndarray | bool:
-        if not self._any_repeated:
-            return False
+    def paired(self, i: np.ndarray, j: np.ndarray) -> list[np.ndarray]:
+        """One mask, or none if no content repeats."""
+        if not self.repeat:
+            return []
         query, reference = self.queries[i], self.references[j]
         found = np.array((query == reference) | (query == self.queries[j]) | (reference == self.references[i]))
         # A third row can pair the two only if both contents occur more than once.
         look = self._repeated[query] & self._repeated[reference]
         found[look] |= _find(self._pairs, self._key(query, reference)[look]) >= 0
-        return found
+        return [found]
 
 
 class _Verdicts:
@@ -204,6 +206,11 @@ class _Verdicts:
         if len(self._keys):
             at = _find(self._keys, i * self._size + j)
             answer[at >= 0] = self.answers[at[at >= 0]]
+
+
+def _equal(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """In 32 bits, which compare several times faster."""
+    return np.asarray(a, np.int32) == np.asarray(b, np.int32)
 
 
 def _find(keys: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -4,8 +4,10 @@
 `embeddings` and the other two index `references`. Distances are Euclidean, and nothing is normalised unasked.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +15,8 @@ from hardneg.miners.errors import InputError
 from hardneg.miners.relations import NEGATIVE, POSITIVE, UNKNOWN
 
 Triplets = tuple[Tensor, Tensor, Tensor]
+
+CACHED = 1 << 20  # distances that a CPU works on at once
 
 
 @torch.no_grad()
@@ -24,11 +28,29 @@ def batch_hard(embeddings: Tensor, relations: Any, references: Tensor | None = N
     >>> [part.tolist() for part in batch_hard(torch.tensor([[5.0], [0.0], [0.0]]), block)]
     [[1, 2], [2, 1], [0, 0]]
     """
-    block, squares = relation_block(relations, embeddings, references), _squared_distances(embeddings, references)
-    farthest = squares.masked_fill(block != POSITIVE, -torch.inf).max(dim=1)
-    nearest = squares.masked_fill_(block != NEGATIVE, torch.inf).min(dim=1)
-    anchors = ((farthest.values != -torch.inf) & (nearest.values != torch.inf)).nonzero()[:, 0]
-    return anchors, farthest.indices[anchors], nearest.indices[anchors]
+    return _of_anchors(*hardest_for_each(embeddings, relation_block(relations, embeddings, references), references))
+
+
+@torch.no_grad()
+def hardest_for_each(embeddings: Tensor, block: Tensor, references: Tensor | None) -> Triplets:
+    """Which rows are anchors, and a positive and a negative for every row. It never waits for a GPU.
+
+    A squared distance times its relation, read as an integer, is largest at the farthest positive and smallest
+    at the nearest negative.
+    """
+    left, right = _factors(embeddings, references)
+    step = max(1, CACHED // len(block)) if left.is_cpu else len(block)
+    bits, found = torch.int64 if left.dtype == torch.float64 else torch.int32, []
+    with full_precision(left):
+        for rows, signs in zip(left.split(step), block.split(step), strict=True):
+            keys = (rows @ right.T).clamp_(min=1e-30).mul_(signs).view(bits)
+            if keys.is_cpu:  # numpy does this several times faster
+                found.append(torch.from_numpy(np.stack([keys.numpy().argmax(1), keys.numpy().argmin(1)], axis=1)))
+            else:
+                found.append(torch.stack([keys.argmax(1), keys.argmin(1)], dim=1))
+    chosen = torch.cat(found)
+    kinds = block.gather(1, chosen)
+    return kinds[:, 0] - kinds[:, 1] == POSITIVE - NEGATIVE, chosen[:, 0], chosen[:, 1]
 
 
 @torch.no_grad()
@@ -47,10 +69,9 @@ def semi_hard(
     refuse_empty_band(margin)
     if per_pair < 1:
         raise InputError(f"per_pair must be at least 1, not {per_pair}.")
-    block, distances = (
-        relation_block(relations, embeddings, references),
-        _squared_distances(embeddings, references).sqrt_(),
-    )
+    block, (left, right) = relation_block(relations, embeddings, references), _factors(embeddings, references)
+    with full_precision(left):
+        distances = (left @ right.T).clamp_(min=0).sqrt_()
     ranked, order = distances.masked_fill(block != NEGATIVE, torch.inf).sort(dim=1, stable=True)
     anchors, positives = (block == POSITIVE).nonzero(as_tuple=True)
     # Each anchor's positives, packed to the left, are looked up in its ranked negatives.
@@ -73,11 +94,14 @@ def semi_hard(
 @torch.no_grad()
 def random_triplets(embeddings: Tensor, relations: Any, generator: torch.Generator | None = None) -> Triplets:
     """For each anchor that has both, a random positive and a random negative: the baseline of the other two."""
-    block = relation_block(relations, embeddings)
+    return _of_anchors(*random_for_each(relation_block(relations, embeddings), generator))
+
+
+def random_for_each(block: Tensor, generator: torch.Generator | None) -> Triplets:
+    """As `hardest_for_each`."""
     draws = _uniform(block.numel(), generator, block).view(block.shape)
     positives, negatives = (draws.where(block == kind, -1).max(dim=1) for kind in (POSITIVE, NEGATIVE))
-    anchors = ((positives.values >= 0) & (negatives.values >= 0)).nonzero()[:, 0]
-    return anchors, positives.indices[anchors], negatives.indices[anchors]
+    return (positives.values >= 0) & (negatives.values >= 0), positives.indices, negatives.indices
 
 
 def in_band(positive_distance: Any, distances: Any, margin: float, relations: Any = NEGATIVE) -> Tensor:
@@ -106,18 +130,32 @@ def relation_block(relations: Any, embeddings: Tensor, references: Tensor | None
     return block
 
 
-def _squared_distances(embeddings: Tensor, references: Tensor | None) -> Tensor:
-    """By one product, about a row of the batch, so that points far from the origin keep their precision."""
+def full_precision(beside: Tensor) -> AbstractContextManager[Any]:
+    """Turns autocast off."""
+    kind = beside.device.type
+    active = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if active else nullcontext()
+
+
+def _of_anchors(anchors: Tensor, positives: Tensor, negatives: Tensor) -> Triplets:
+    rows = anchors.nonzero()[:, 0]
+    return rows, positives[rows], negatives[rows]
+
+
+def _factors(embeddings: Tensor, references: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Their product is the squared distances. They are centred, so that far-off points keep their precision."""
     kind = torch.promote_types(embeddings.dtype, torch.float32)
     left = embeddings.to(kind) - embeddings[:1]
     right = left if references is None else references.to(kind) - embeddings[:1]
-    with torch.autocast(left.device.type, enabled=False):
-        squares = torch.addmm(right.square().sum(1), left, right.T, alpha=-2)
-    return squares.add_(left.square().sum(1, keepdim=True)).clamp_(min=0)
+    squares, ones = left.square().sum(1, keepdim=True), left.new_ones(len(left), 1)
+    others = squares if references is None else right.square().sum(1, keepdim=True)
+    return torch.cat([left, squares, ones], dim=1), torch.cat([-2 * right, ones, others], dim=1)
 
 
 def _uniform(count: int, generator: torch.Generator | None, beside: Tensor) -> Tensor:
-    return torch.rand(count, generator=generator, device=generator.device if generator else None).to(beside.device)
+    return torch.rand(count, generator=generator, device=generator.device if generator else None).to(
+        beside.device, non_blocking=True
+    )
 
 
 def refuse_empty_band(margin: float) -> None:

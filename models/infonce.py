@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from hardneg.miners import NEGATIVE, POSITIVE, InputError
-from hardneg.miners.triplets import relation_block
+from hardneg.miners.triplets import full_precision, relation_block
 from hardneg.models.objective import Loss, Objective, at_least_float32, mean_where
 
 
@@ -44,12 +44,12 @@ class InfoNCE(Objective):
         if references is None:
             end = len(queries) // 2 * 2
             queries, references, block = queries[:end:2], queries[1::2], block[:end:2, 1::2]
-        elif not block.is_cuda and (block.diagonal() != POSITIVE).any():
+        elif block.is_cpu and (block.diagonal() != POSITIVE).any():
             raise InputError("Each query's own reference must be a positive: make the Relations with two_views=True.")
         paired = block.diagonal() == POSITIVE
         negative = block == NEGATIVE
         negative.fill_diagonal_(False)
-        with torch.autocast(queries.device.type, enabled=False):
+        with full_precision(queries):
             scores = normalize(at_least_float32(queries)) @ normalize(at_least_float32(references)).T
             logits = scores * self.log_scale.exp()
             losses = self._cross_entropy(logits, negative) + self._cross_entropy(logits.T, negative.T)

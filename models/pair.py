@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize, softplus
 
 from hardneg.miners import NEGATIVE, POSITIVE, InputError
-from hardneg.miners.triplets import relation_block
+from hardneg.miners.triplets import full_precision, relation_block
 from hardneg.models.objective import Loss, Objective, at_least_float32, mean_where
 
 
@@ -26,17 +26,13 @@ class PairLoss(Objective):
         self.log_scale, self.threshold = (nn.Parameter(torch.tensor(float(x))) for x in (math.log(scale), threshold))
 
     def forward(self, queries: Tensor, references: Tensor | None, relations: Any) -> Loss:
-        block, evens = (
-            relation_block(relations, queries, references),
-            torch.arange(0, len(queries) - 1, 2, device=queries.device),
-        )
+        block = relation_block(relations, queries, references)
         planned = torch.zeros_like(block, dtype=torch.bool)
-        planned[evens, evens + 1] = True
-        if references is not None:
-            planned[evens, evens] = True
+        for offset in (1,) if references is None else (0, 1):
+            planned.diagonal(offset)[: len(queries) - 1 : 2].fill_(True)
         positive, negative = planned & (block == POSITIVE), block == NEGATIVE
         negative = torch.where((planned & negative).any(), planned & negative, negative)
-        with torch.autocast(queries.device.type, enabled=False):
+        with full_precision(queries):
             left = normalize(at_least_float32(queries))
             scores = left @ (left if references is None else normalize(at_least_float32(references))).T
         logits = self.log_scale.exp() * (scores - self.threshold)

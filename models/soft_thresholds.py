@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, normalize
 
 from hardneg.miners import NEGATIVE, InputError
-from hardneg.miners.triplets import relation_block
+from hardneg.miners.triplets import full_precision, relation_block
 from hardneg.models.objective import Loss, Objective, at_least_float32, mean_where
 
 
@@ -52,7 +52,7 @@ class SoftThresholds(Objective):
     def forward(self, queries: Tensor, references: Tensor | None, relations: Any) -> Loss:
         if references is None:
             raise InputError("Soft thresholds need two views: a frame as the query, and a sound as the reference.")
-        with torch.autocast(queries.device.type, enabled=False):
+        with full_precision(queries):
             locations = normalize(at_least_float32(queries).reshape(len(queries), -1, queries.shape[-1]), dim=-1)
             scores = torch.einsum("iud,jd->iju", locations, normalize(at_least_float32(references)))
         return self.of_scores(scores, relation_block(relations, queries, references))

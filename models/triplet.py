@@ -7,9 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from hardneg.miners import NEGATIVE, POSITIVE, InputError, batch_hard, random_triplets, semi_hard
-from hardneg.miners.triplets import Triplets, relation_block
-from hardneg.models.objective import Loss, Objective, at_least_float32, mean_where
+from hardneg.miners import NEGATIVE, POSITIVE, InputError, semi_hard
+from hardneg.miners.triplets import hardest_for_each, random_for_each, relation_block
+from hardneg.models.objective import Loss, Objective, at_least_float32
 
 WATCH_EVERY = 100  # steps; looking at a statistic waits for the GPU
 
@@ -56,29 +56,27 @@ class Triplet(Objective):
     def forward(self, queries: Tensor, references: Tensor | None, relations: Any) -> Loss:
         block, left = relation_block(relations, queries, references), self._prepared(queries)
         right = left if references is None else self._prepared(references)
-        a, p, n = self._mine(left, block, right)
-        anchor, positive, negative = left.index_select(0, a), right.index_select(0, p), right.index_select(0, n)
+        keep, a, p, n = self._mine(left, block, None if references is None else right)
+        anchor = left if a is None else left.index_select(0, a)
+        positive, negative = right.index_select(0, p), right.index_select(0, n)
         near, far = (anchor - positive).norm(dim=1), (anchor - negative).norm(dim=1)
         if self.swap:
             across = (positive - negative).norm(dim=1)
             far = torch.where((across < far) & (block[p, n] == NEGATIVE), across, far)
-        losses = (near - far + self.margin).relu()
+        losses = (near - far + self.margin).relu() * keep
 
-        count, points = max(1, len(a)), left.detach()
-        anchors = torch.tensor(len(a), device=block.device)
-        statistics = {
-            "active": (losses > 0).sum() / count,
-            "hardness": -far.detach().sum() / count,
-            "positive_score": -near.detach().sum() / count,
-            "spread": (points - points.mean(dim=0)).norm(dim=1).mean(),
-        }
-        if self.mining == "semi-hard":
+        with torch.no_grad():
+            anchors, active = keep.sum(), (losses > 0).sum()
+            means = torch.stack([active, -(far * keep).sum(), -(near * keep).sum()]) / anchors.clamp(min=1)
+            statistics = dict(zip(("active", "hardness", "positive_score"), means, strict=True))
+            statistics["spread"] = (left - left.mean(dim=0)).norm(dim=1).mean()
+        if a is not None:
             anchors = ((block == POSITIVE).sum(dim=1) * (block == NEGATIVE).any(dim=1)).sum()
             statistics["empty_band"] = 1 - len((a * len(block) + p).unique()) / anchors.clamp(min=1)
         if self.calls % WATCH_EVERY == 0 and statistics["spread"] < self.margin / 20:  # a fresh network starts narrow
             warnings.warn(str(self.diagnose({"spread": float(statistics["spread"])})), CollapseWarning, stacklevel=4)
         self.calls += 1
-        return Loss(mean_where(losses, losses > 0), anchors, statistics)
+        return Loss(losses.sum() / active.clamp(min=1), anchors, statistics)
 
     def diagnose(self, statistics: Mapping[str, float]) -> str | None:
         if statistics["spread"] >= self.margin / 5:
@@ -92,11 +90,11 @@ class Triplet(Objective):
         embeddings = at_least_float32(embeddings)
         return torch.nn.functional.normalize(embeddings) if self.metric == "cosine" else embeddings
 
-    def _mine(self, left: Tensor, block: Tensor, right: Tensor) -> Triplets:
+    def _mine(self, left: Tensor, block: Tensor, right: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+        """Which triplets count, and their rows. Without anchors, there is one triplet for each row."""
         if self.mining == "semi-hard":
-            return semi_hard(left, block, right, self.margin, self.per_pair, self.generator)
-        return (
-            batch_hard(left, block, right)
-            if self.mining == "batch-hard"
-            else random_triplets(left, block, self.generator)
-        )
+            a, p, n = semi_hard(left, block, right, self.margin, self.per_pair, self.generator)
+            return torch.ones_like(a, dtype=torch.bool), a, p, n
+        hard = self.mining == "batch-hard"
+        keep, p, n = hardest_for_each(left, block, right) if hard else random_for_each(block, self.generator)
+        return keep, None, p, n

@@ -24,6 +24,8 @@ class Examples:
         for row in set(self.watched).intersection(rows.tolist()).difference(self.found):
             at = int(np.argmax(rows == row))
             negative = relations[at] == NEGATIVE
+            if not (queries.isfinite().all() and references.isfinite().all()):
+                return  # the loop will name the step
             query = queries[at].reshape(-1, queries.shape[-1]).mean(dim=0, keepdim=True)  # a map's mean stands for it
             hardest = nearest(query, references[negative], NEGATIVES, metric)[1][0]
             self.found[row] = rows[negative.cpu().numpy()][hardest.cpu().numpy()].tolist()

@@ -57,7 +57,7 @@ class Model(nn.Module):
             share = None
             for at, vectors in self.embed_rows(data, view, rows, progress):
                 share = vectors.new_zeros(len(rows), *vectors.shape[1:]) if share is None else share
-                share[at] = vectors
+                share[torch.from_numpy(at).to(share.device, non_blocking=True)] = vectors
             assert share is not None
             shares.append(share)
         return shares
@@ -67,6 +67,10 @@ class Model(nn.Module):
     ) -> Iterator[tuple[np.ndarray, Tensor]]:
         """Batches of positions in `rows`, with their embeddings. There is always one, if only for its shape."""
         present = np.flatnonzero(view.present[rows])
+        if not self.inputs.files:  # texts of like length need less padding
+            present = present[
+                np.argsort([-len(text) for text in view.values[view.index[rows[present]]]], kind="stable")
+            ]
         size = 4 * -(-self.recipe.batch_size // self.peers.count)
         batches = np.split(present, range(size, len(present), size))
 
@@ -75,14 +79,15 @@ class Model(nn.Module):
             return self.inputs.collate(items, view.side)
 
         self.eval()
-        loaded = feed(load, len(batches), self.recipe.hardware, self.peers.device)
+        loaded, sums = feed(load, len(batches), self.recipe.hardware, self.peers.device), []
         for step, (at, inputs) in enumerate(zip(batches, loaded, strict=True)):
             with torch.no_grad():
                 pair = self._encode(inputs, None) if view.side == "query" else self._encode(None, inputs)
             vectors = next(part for part in pair if part is not None)[: len(at)]
-            refuse_nan(vectors, data, rows[at], view.side)
+            sums.append(vectors.flatten(1).sum(1, keepdim=True))
             yield at, vectors
             progress(f"embedding the {view.side} column", step + 1, len(batches))
+        refuse_nan(torch.cat(sums), data, rows[present], view.side)  # once, since looking waits for the GPU
 
     def try_on(self, data: Dataset) -> None:
         """Encode a few rows: an encoder that does not fit its inputs is refused, and lazy layers take shape."""

@@ -25,12 +25,14 @@ class Optimizer:
         self.inner = kind(self.parameters, settings.lr, weight_decay=settings.weight_decay, fused=True)
         self.scaler = torch.amp.GradScaler(model.peers.device.type, enabled=model.precision == torch.float16)
 
-    def step(self, loss: Tensor, rate: float, teaches: bool) -> None:
-        """A batch that teaches nothing moves no weight, not even by momentum or decay."""
+    def step(self, loss: Tensor, rate: float, teaches: Tensor) -> None:
+        """A batch that teaches nothing moves no weight, not even by momentum or decay. Only fp16 waits to know."""
         self.inner.param_groups[0]["lr"] = rate
         self.inner.zero_grad()
         self.scaler.scale(loss).backward()
-        if not teaches:
+        if not self.scaler.is_enabled():
+            self.inner.found_inf = (~teaches).float()  # type: ignore[attr-defined]  # the fused step obeys it
+        elif not teaches:
             return
         if self.settings.clip_value:
             self.scaler.unscale_(self.inner)

@@ -21,6 +21,7 @@ from hardneg.miners import Epoch, InputError
 from hardneg.models import CollapseWarning
 
 DROPOUT, AUGMENTATION, MINING = 1, 2, 3  # an epoch's streams of random numbers
+CHECK_EVERY = 32  # steps. Looking at a number waits for the GPU
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Steps:
     def take(self, epoch: Epoch, batches: list[np.ndarray], examples: Examples) -> dict[str, float]:
         """One step for each batch. Returns the objective's statistics, averaged over the epoch's anchors."""
         model, recipe = self.model.train(), self.model.recipe
+        unchecked: dict[int, Tensor] = {}
         sums: dict[str, Any] = defaultdict(float)
         loaded = feed(partial(self._load, epoch, batches), len(batches), recipe.hardware, model.peers.device)
         torch.manual_seed(int(_seeds(epoch, DROPOUT, model.peers.rank)[0]))
@@ -41,10 +43,13 @@ class Steps:
         for step, (rows, (queries, references, relations)) in enumerate(zip(batches, loaded, strict=True)):
             with warnings.catch_warnings(action="ignore", category=CollapseWarning):  # the epoch's record has it
                 loss, embeddings = self.synchronised(queries, references, relations)
-            if not loss.value.isfinite() or not all(view.isfinite().all() for view in embeddings):
-                raise self._diverged(f" in step {step + 1} of epoch {epoch.number}", rows, embeddings)
+            unchecked[step] = torch.cat(
+                [loss.value.detach()[None], *(v.detach().flatten(1).sum(1) for v in embeddings)]
+            )
+            if len(unchecked) == CHECK_EVERY or step == len(batches) - 1:
+                self._refuse_divergence(epoch, batches, unchecked)
             span = ((epoch.number - 1 + at / len(batches)) / recipe.epochs for at in (step, step + 1))
-            self.optimizer.step(loss.value, rate := rate_at(recipe.optimizer, *span), teaches=bool(loss.anchors))
+            self.optimizer.step(loss.value, rate := rate_at(recipe.optimizer, *span), teaches=loss.anchors > 0)
 
             sums["anchors"] += loss.anchors
             for name, value in ({"loss": loss.value} | loss.statistics).items():
@@ -70,11 +75,18 @@ class Steps:
         references = None if references is None else inputs.collate(references, "reference")
         return inputs.collate(queries, "query"), references, torch.from_numpy(epoch.relations.among(rows))
 
-    def _diverged(self, when: str, rows: np.ndarray, embeddings: list[Tensor]) -> InputError:
-        for view, vectors in zip(self.data.views, embeddings, strict=True):
-            refuse_nan(vectors, self.data, rows, view.side, when)
-        ids = ", ".join(self.data.manifest.id(row) for row in rows[:5])
-        return InputError(f"The loss is not finite{when}, whose batch begins with rows {ids}. Lower optimizer.lr.")
+    def _refuse_divergence(self, epoch: Epoch, batches: list[np.ndarray], unchecked: dict[int, Tensor]) -> None:
+        """`unchecked` has each step's loss, and then a sum for each embedding. It is emptied."""
+        for step, numbers in () if torch.cat(list(unchecked.values())).isfinite().all() else unchecked.items():
+            rows, when = batches[step], f" in step {step + 1} of epoch {epoch.number}"
+            for view, sums in zip(self.data.views, numbers[1:].split(len(rows)), strict=True):
+                refuse_nan(sums[:, None], self.data, rows, view.side, when)
+            if not numbers[0].isfinite():
+                ids = ", ".join(self.data.manifest.id(row) for row in rows[:5])
+                raise InputError(
+                    f"The loss is not finite{when}, whose batch begins with rows {ids}. Lower optimizer.lr."
+                )
+        unchecked.clear()
 
 
 def _seeds(epoch: Epoch, *stream: int, count: int = 1) -> np.ndarray:
