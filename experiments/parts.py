@@ -4,7 +4,7 @@ import inspect
 import sys
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
@@ -158,7 +158,7 @@ def _settings(kind: str, part: Part) -> BaseModel:
     config = ConfigDict(extra="allow" if open_ended else "forbid", arbitrary_types_allowed=True, allow_inf_nan=False)
     try:
         given = {key: value for key, value in part.items() if key != "use"}
-        given = with_nones(given, [p.name for p in named if p.default is None])
+        given = with_nones(given, [p.name for p in named if p.default is None or type(None) in get_args(p.annotation)])
         return create_model("Settings", __config__=config, **fields).model_validate(given)
     except ValidationError as error:
         raise explain(error, [f"{kind}.{p.name}" for p in named], kind) from error

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from hardneg.experiments import parts
+from hardneg.experiments import limits, parts
 from hardneg.experiments.parts import Part
 from hardneg.miners import InputError
 
@@ -48,7 +48,7 @@ class Growth(Section):
 
     below: float = Field(default=0.7, gt=0, le=1)
     factor: float = Field(default=1.4, gt=1)
-    limit: int = Field(default=256, ge=2)
+    limit: int = Field(default=256, ge=2, le=limits.BATCH)
 
     def next(self, batch_size: int, active: float) -> int:
         grown = min(int(batch_size * self.factor), self.limit)
@@ -68,8 +68,8 @@ class Recipe(Section):
 
     name: str = Field(default="run", pattern=r"^\w[\w .-]*$")
     seed: int = Field(default=0, ge=0, lt=2**63)
-    epochs: int = Field(default=10, ge=1)
-    batch_size: int = Field(default=128, ge=2)
+    epochs: int = Field(default=10, ge=1, le=limits.EPOCHS)
+    batch_size: int = Field(default=128, ge=2, le=limits.BATCH)
     data: Data = Data()
     inputs: Part = {"use": "images"}
     encoder: Part = {"use": "small"}

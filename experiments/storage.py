@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from pyarrow import ArrowException, fs
 
+from hardneg.experiments.lease import leased
 from hardneg.miners import InputError
 
 
@@ -29,9 +30,9 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         scratch.replace(path)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
-        if scratch.exists():
+        with suppress(OSError):
             scratch.unlink()
 
 
@@ -83,9 +84,9 @@ class Storage:
             raise InputError(f"{self}/{taken[0]} exists. Choose another --out, or add --overwrite.")
         return taken
 
-    def read(self, name: str) -> bytes:
-        with self._at(name, "read") as (system, path), system.open_input_stream(path) as file:
-            return file.read()
+    def read(self, name: str, most: int | None = None) -> bytes:
+        with self._at(name, "read") as (system, path), system.open_input_stream(path, None) as file:
+            return file.read(most)
 
     def write(self, name: str, data: bytes) -> None:
         if self.local:
@@ -104,14 +105,16 @@ class Storage:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other commands out of a folder on a disk. The system frees the lock if its holder dies."""
+        """Keep other commands out of the folder. The lock is freed if its holder dies."""
+        busy = InputError(f"Another command is writing {self}. Wait for it, or choose another --out.")
         if not self.local:
-            yield
+            with leased(self, busy):
+                yield
             return
         try:
             held = FileLock(self.local / ".lock").acquire(timeout=0)
         except Timeout:
-            raise InputError(f"Another command is writing {self}. Wait for it, or choose another --out.") from None
+            raise busy from None
         except OSError as error:
             raise InputError(f"Cannot write {self}: {error.strerror}.") from error
         with held:

@@ -38,10 +38,15 @@ def load_model(name: str, query_prompt: str | None = None, document_prompt: str 
     return model
 
 
+def run_at(name: str) -> Run | None:
+    """None for a hub model, by name or in a folder."""
+    folder = Path(name).expanduser()
+    return Run.open(name) if "://" in name or (folder.is_dir() and not (folder / "config.json").exists()) else None
+
+
 def _model(name: str) -> Model:
     folder = Path(name).expanduser()
-    if "://" in name or (folder.is_dir() and not (folder / "config.json").exists()):
-        run = Run.open(name)
+    if run := run_at(name):
         model = Model(run.recipe(), Peers.alone())
         checkpoints.load_weights(model, checkpoints.best_weights(run), run)
         return model
@@ -112,10 +117,9 @@ def embed(
                 file[at] = (normalize(vectors, dim=-1) if metric == "cosine" else vectors).cpu().numpy()
         for stale in taken:
             out.delete(stale)
-    record = {
+    record: dict[str, Any] = {
         "format": FORMAT,
         "model": redacted(name),
-        "run": str(run) if (run := Run(Storage(name))).started else None,
         "manifest": manifest,
         "data_hash": data.digest(model.inputs),
         "metric": metric,
@@ -123,6 +127,14 @@ def embed(
         "empty_cells": sum(int((~view.present).sum()) for view in views),
         "ids": data.manifest.column("id").tolist(),
     }
+    if run := run_at(name):  # what `mine` needs in order to refuse a leak
+        seen = run.splits().query("split == 'train'")
+        labels = data.manifest.column("label") if "label" in data.manifest else ()
+        seen = seen[seen["content"].isin(data.queries.content) | seen.get("label", seen["id"]).isin(labels)]
+        record["trained_on"] = seen.drop(columns="split").to_dict("list")
+        record["data"] = model.recipe.data.model_dump(
+            include={"columns", "holdout", "positive_within", "negative_beyond"}
+        )
     out.write(RECORD, to_json(record))
     return record
 

@@ -5,12 +5,16 @@ from typing import Any
 
 import numpy as np
 
+from hardneg.miners.errors import InputError
+
 EMPTY = -1
 
 
 def encode(values: Any) -> np.ndarray:
     """Number the distinct values from 0 in order of appearance. None, NaN and "" become `EMPTY`."""
-    if isinstance(values, np.ndarray) and values.dtype.kind in "iu" and values.ndim == 1:
+    if getattr(values, "ndim", 1) != 1:
+        raise InputError(f"There must be one label for each row, not an array of shape {tuple(values.shape)}.")
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
         _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
         return np.argsort(np.argsort(firsts))[inverse]
     seen: dict[Any, int] = {}

@@ -26,6 +26,7 @@ class Graph(Refreshing):
         group: the most rows in a group.
         pool: how many negatives are mined for each row.
         jitter: the mean of an exponential delay on each pair's rank, so that epochs differ.
+        memory: see `Planner`. With None, each refresh embeds every row anew.
         per_identity: the most pairs that one label, or without one a content, may be in, at either end.
         switch_epoch: the first epoch of mined batches. They are random before it.
         refresh_every: how many epochs the lists serve.
@@ -40,7 +41,8 @@ class Graph(Refreshing):
 
     group: int = 16
     pool: int = 8
-    jitter: float = 2.0
+    jitter: float = 0.5
+    memory: float | None = 0.5
     per_identity: int | None = None
     switch_epoch: int = 2
     refresh_every: int = 1
@@ -49,6 +51,8 @@ class Graph(Refreshing):
     def __post_init__(self) -> None:
         super().__post_init__()
         at_least_one(self, "group", "pool", "per_identity")
+        if not 0 <= (self.memory or 0) < 1:
+            raise InputError(f"memory must be at least 0 and below 1, not {self.memory}.")
         if self.jitter < 0:
             raise InputError(f"jitter must be at least 0, not {self.jitter}.")
 

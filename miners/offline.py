@@ -18,6 +18,7 @@ from hardneg.miners.planners import Embeddings
 from hardneg.miners.positives import nearest_positives
 from hardneg.miners.relations import Relations
 from hardneg.miners.search import Method, Metric
+from hardneg.miners.search.vectors import as_matrix
 from hardneg.miners.selection import Selection
 
 BLOCK = 4096  # anchors
@@ -48,8 +49,10 @@ def mine(table: Embeddings, relations: Relations, selection: Selection, index: M
     """
     if not len(table.queries) == len(table.references) == len(relations):
         raise InputError(f"The table needs a vector for each of the {len(relations)} rows.")
-    sides = table.queries, table.references
-    queries, references = (np.asarray(s.detach().cpu().double() if torch.is_tensor(s) else s) for s in sides)
+    sides = as_matrix(table.queries, "queries"), as_matrix(table.references, "references")
+    if sides[0].shape[1] != sides[1].shape[1]:
+        raise InputError(f"Queries have {sides[0].shape[1]} dimensions, but references have {sides[1].shape[1]}.")
+    queries, references = ((s.float() if s.itemsize < 4 else s).cpu().numpy() for s in sides)
     table, rows = Embeddings(queries, references, table.metric), np.arange(len(relations))
     gallery = gallery_for(relations, rows, selection)
     miner = Miner(selection, gallery, table.references[gallery.rows], table.metric, index)
@@ -133,6 +136,8 @@ class Miner:
         removed["positive"] = (
             found.positive.sum() + self.sizes[self.gallery.relations.barred_identities(block.rows)].sum()
         )
+        if not self.gallery.relations.two_views:  # a row is no candidate of its own
+            removed["positive"] -= (self.sizes[self.gallery.relations.barred_identities(block.rows)] > 0).sum()
         for name in FILTERS:
             removed[name] += above[(ceiling_names == name) & (ceilings > -np.inf)].sum()
             removed[name] += (floored & short & (floor_names == name)).sum()

@@ -77,6 +77,11 @@ class Peers:
                 dist.broadcast(buffer, 0)
 
 
+def is_a_peers_fault(error: Exception) -> bool:
+    """Whether this is what a collective raises once another worker is gone. Gloo's error has no class of its own."""
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in str(error))
+
+
 def gather(share: Tensor) -> Tensor:
     """Every rank's equal share of a batch, in order. A loss on the result gives DDP the gradients of one process."""
     peers = Peers.current()

@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
-from hardneg.miners.errors import InputError
+from hardneg.miners.errors import InputError, refuse_unknown
 from hardneg.miners.neighbours import nearby_negatives, similar_negatives
 from hardneg.miners.packing import pack
 from hardneg.miners.relations import Relations
 from hardneg.miners.search import Method, Metric
-from hardneg.miners.search.approximate import refuse_unknown
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,11 @@ class Planner:
 
     A planner that mines by embedding says when it `refreshes`. The caller then embeds every row, has the
     planner `search`, in shards if it likes, has it `settle` the lists of all shards, and passes the outcome to
-    `plan` until the next refresh.
+    `plan` until the next refresh. If it has a `memory`, hardneg's loop does not embed the rows anew, but keeps a
+    running mean of training's own embeddings, in which the old mean has that weight.
     """
+
+    memory: float | None = None
 
     def check(self, epoch: Epoch) -> None:
         """Refuse, before training, data that this planner cannot serve."""
@@ -94,7 +96,7 @@ class Refreshing(Planner):
 
     def __post_init__(self) -> None:
         at_least_one(self, "switch_epoch", "refresh_every")
-        refuse_unknown(getattr(self, "index", "exact"))
+        refuse_unknown("index", getattr(self, "index", "exact"), get_args(Method))
 
     def stage(self, epoch: int) -> str:
         return "random" if epoch < self.switch_epoch else super().stage(epoch)

@@ -4,14 +4,14 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Sampler
 
-from hardneg.miners.errors import InputError
+from hardneg.miners.errors import InputError, refuse_unknown
 from hardneg.miners.graph import Graph
 from hardneg.miners.peers import Peers
 from hardneg.miners.planners import Embeddings, Epoch, Planner, Random
@@ -21,6 +21,7 @@ from hardneg.miners.search import Metric
 Embed = Callable[[list[int]], Any]
 
 TRIES = 64  # batches' worth of rows that are offered to one batch, before it is given up
+PLACED = 2 / 3  # of the rows. Data of which fewer can be kept apart is refused
 
 
 class HardBatches(Sampler[list[int]]):
@@ -60,6 +61,11 @@ class HardBatches(Sampler[list[int]]):
         epochs: int | None = None,
         sliced: bool = True,
     ) -> None:
+        if not isinstance(relations, Relations) or not isinstance(planner, Planner | None):
+            raise InputError(
+                "HardBatches takes a Relations and a planner, as in Relations(n, labels=labels) and DSS()."
+            )
+        refuse_unknown("metric", metric, get_args(Metric))
         self.relations, self.batch_size, self.embed, self.metric = relations, batch_size, embed, metric
         self.planner, self.peers = planner or Graph(), Peers.current()
         self.slicer = self.peers if sliced else Peers(self.peers.device)
@@ -68,9 +74,10 @@ class HardBatches(Sampler[list[int]]):
             raise InputError(f"With one view a batch holds pairs, so batch_size must be even, not {batch_size}.")
         self._first = Epoch(1, batch_size * self.slicer.count, relations, seed, epochs)
         self.planner.check(self._first)
-        self._length = len(self._usable(Random().plan(self._first))) * self.planner.passes(relations)
-        if not self._length:
+        usable = self._usable(plan := Random().plan(self._first))
+        if not usable or len(usable) < PLACED * len(plan) - 1:
             raise self._unfilled()
+        self._length = len(usable) * self.planner.passes(relations)
         self.epoch, self._counting = 0, True
         self._neighbours: np.ndarray | None = None
         self._refreshed = 0  # the number of the first epoch that the neighbours served
@@ -135,8 +142,8 @@ class HardBatches(Sampler[list[int]]):
     def _embedded(self, embed: Embed) -> list[Tensor]:
         rows, step = self._share().tolist(), 4 * self.batch_size
         parts = [embed(rows[start : start + step]) for start in range(0, len(rows), step)]
-        views = zip(*(part if isinstance(part, tuple | list) else [part] for part in parts), strict=True)
-        shares = [torch.cat([torch.as_tensor(piece) for piece in view]).float() for view in views]
+        views = zip(*(part if np.ndim(part[0][0]) else [part] for part in parts), strict=True)
+        shares = [torch.cat([_stacked(piece) for piece in view]).float() for view in views]
         if self.peers.count == 1:
             return shares
         return [self.peers.gather(share.to(self.peers.device), len(self.relations)) for share in shares]
@@ -148,7 +155,13 @@ class HardBatches(Sampler[list[int]]):
 
     def _unfilled(self) -> InputError:
         hint = " that are all negatives of each other. If your loss masks pairs, pass separate=False" * self.separate
-        return InputError(f"The {len(self.relations)} rows do not fill one batch of {self._first.batch_size}{hint}.")
+        return InputError(
+            f"Too few of the {len(self.relations)} rows go into batches of {self._first.batch_size}{hint}."
+        )
+
+
+def _stacked(vectors: Any) -> Tensor:
+    return vectors if torch.is_tensor(vectors) else torch.stack([torch.as_tensor(vector) for vector in vectors])
 
 
 def _separated(batches: list[np.ndarray], relations: Relations, size: int) -> Iterator[np.ndarray]:

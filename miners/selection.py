@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from hardneg.miners.errors import InputError, choices
+from hardneg.miners.errors import InputError, refuse_unknown
 from hardneg.miners.search.vectors import TIE
 
 Way = Literal["top", "semi-hard", "dss", "assignment"]
@@ -43,8 +43,7 @@ class Selection:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.method not in get_args(Way):
-            raise InputError(f"Unknown method {self.method!r}. {choices(str(self.method), get_args(Way))}")
+        refuse_unknown("method", self.method, get_args(Way))
         least = dict.fromkeys(["negatives", "pool", "min_rank", "max_rank", "per_identity"], 1) | {
             "margin": 0,
             "seed": 0,

@@ -18,27 +18,28 @@ from hardneg.miners.sampler import HardBatches
 class SentenceBatches:
     """Pass it as `batch_sampler` in the training arguments. The first two text columns are anchors and positives.
 
-    Rows that share an anchor or a positive never share a batch. Evaluation sets get plain batches.
+    Rows that share an anchor or a positive never share a batch.
 
     Args:
         model: the `SentenceTransformer` that is being trained.
-        dataset: the training set, or a dict of them.
+        eval_dataset: the evaluation set, or a dict of them, which then gets plain batches.
         planner: by default, `Graph()`.
         prompts: for the anchors and for the positives, if the trainer has any.
     """
 
     model: Any = field(repr=False)
-    dataset: Any = field(repr=False)
+    eval_dataset: Any = field(default=None, repr=False)
     planner: Planner | None = None
     prompts: tuple[str | None, str | None] = (None, None)
 
     def __call__(self, dataset: Any, batch_size: int, drop_last: bool, seed: int = 0, **options: Any) -> Any:
         texts = partial(_texts, labels=options.get("valid_label_columns") or ())
         columns = texts(dataset)
-        if columns not in map(texts, self.dataset.values() if isinstance(self.dataset, Mapping) else [self.dataset]):
+        held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, Mapping) else [self.eval_dataset]
+        if columns in map(texts, filter(None, held_out)):
             return BatchSampler(SequentialSampler(dataset), batch_size, drop_last)
-        if len(columns) < 2:
-            raise InputError(f"The training set needs anchors and positives, but has only {dataset.column_names}.")
+        if len(columns) < 2 or not all(isinstance(column[0], str) for column in columns):
+            raise InputError(f"The training set must begin with two columns of text, but has {dataset.column_names}.")
         queries, references = ([fold(text) for text in column] for column in columns)
         relations = Relations(len(dataset), two_views=True, query_content=queries, reference_content=references)
         metric: Any = {"dot": "dot", "euclidean": "euclidean"}.get(self.model.similarity_fn_name, "cosine")
@@ -47,7 +48,7 @@ class SentenceBatches:
 
     def __getstate__(self) -> dict[str, Any]:
         """The trainer saves its arguments in each checkpoint, where the model and the data do not belong."""
-        return vars(self) | {"model": None, "dataset": None}
+        return vars(self) | {"model": None, "eval_dataset": None}
 
     def _embed(self, columns: list[list[str]], rows: list[int]) -> list[Any]:
         training = self.model.training

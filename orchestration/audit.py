@@ -15,7 +15,7 @@ from hardneg.orchestration.display import Display
 
 def draw(mined: str, out: str, budget: int, share: float, seed: int, family: str | None, display: Display) -> None:
     if budget > folder.MOST:
-        raise InputError(f"An audit holds at most {folder.MOST:,} pairs. Draw several, with other seeds.")
+        raise InputError(f"An audit holds at most {folder.MOST:,} pairs. Lower --budget.")
     display.status("looking for suspects")
     (audit := Audit(Storage(out))).start(Record.read(mined), budget, share, seed, family, display.progress)
     counts = audit.pairs["drawn"].value_counts()

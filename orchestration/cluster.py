@@ -68,6 +68,20 @@ def live_nodes() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
+def settled_nodes() -> list[dict[str, float]]:
+    """The nodes that answer. Ray itself takes up to a minute to call one dead."""
+    import ray
+
+    def answers(node: dict[str, Any]) -> bool:
+        try:
+            socket.create_connection((node["NodeManagerAddress"], node["NodeManagerPort"]), timeout=5).close()
+        except OSError:
+            return False
+        return True
+
+    return [node["Resources"] for node in ray.nodes() if node["Alive"] and answers(node)]
+
+
 def _refuse_unreachable(address: str) -> None:
     """Ray itself would retry for minutes."""
     if "://" in address:

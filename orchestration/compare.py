@@ -13,6 +13,7 @@ from hardneg.experiments.studies.ranking import described
 from hardneg.orchestration.display import Display
 from hardneg.orchestration.output import output_folder
 from hardneg.orchestration.study import Study
+from hardneg.orchestration.tracking import Tracker
 from hardneg.orchestration.tracking_store import TrackingStore
 
 
@@ -25,6 +26,7 @@ def run_comparison(comparison: Comparison, out: str | None, workers: int, displa
     if ledger.finished:
         display.say(f"{storage} is already finished: there is nothing to train.")
         result = ledger.result()
+        Tracker.catch_up(store, storage, display.say)
     else:
         study = Study(base, ledger, comparison.recipe, display)
         for point in comparison.points()[: len(comparison.arms)]:

@@ -59,6 +59,8 @@ class Display:
         words += [f"val {label(primary)} {score:.3f}", f"{seconds:.1f} s"]
         if short := metrics.get("mining/rows_without_negatives"):
             words.append(f"({short:,} rows got no mined negative)")
+        if "mining/recall" in metrics:
+            words.append(f"(index recall {metrics['mining/recall']:.3f})")
         self.say("  ".join(words))
         if record["warning"]:
             self.say(f"Warning: {record['warning']}")

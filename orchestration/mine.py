@@ -59,7 +59,11 @@ def run_mining(asked: Order | record.Record, out: str, workers: int, overwrite: 
             )
             problem = load(display.steps, spread or vectors.in_process)
             output.check(problem.source)
+            if (read := problem.source.converted).kind != "manifest":
+                display.say(f"Reading it as {read.kind}: anchors in {read.names[0]}, positives in {read.names[1]}.")
             blocks = Blocks(problem, output.work)
+            if order.format != "pairs" and (blocks.positives < 0).all():
+                raise InputError(f"--format {order.format} needs positives: give --references, or shared labels.")
             if blocks.done:
                 display.say(f"Resuming after {len(blocks.done):,} of {len(blocks.spans):,} blocks.")
             mined = blocks.mine(spread, display.steps)

@@ -15,60 +15,73 @@ from uuid import uuid4
 
 import ray
 import torch
-from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, get_context
+from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError, get_context
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 from ray.util.queue import Empty, Queue
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hardneg.experiments.data.views import Progress
 from hardneg.experiments.job import Job
+from hardneg.experiments.training import checkpoints
 from hardneg.experiments.training.loop import Trainer
 from hardneg.experiments.training.runtime import Record, Runtime
 from hardneg.experiments.training.table import Table
 from hardneg.miners import InputError
-from hardneg.miners.peers import Peers
-from hardneg.orchestration.cluster import Cluster, live_nodes
-from hardneg.orchestration.errors import WorkerError
-from hardneg.orchestration.sizing import MOST_CPUS, Workers, size
+from hardneg.miners.peers import Peers, is_a_peers_fault
+from hardneg.orchestration.cluster import Cluster, settled_nodes
+from hardneg.orchestration.errors import Lost, WorkerError
+from hardneg.orchestration.sizing import Workers
 from hardneg.orchestration.table_actor import RemoteTable
 
 RAYS_OWN = ".ray"  # Ray Train's bookkeeping, in the run's folder while it trains
 START_ATTEMPTS = 30  # of a minute each, on a cluster that is busy or growing
-
-
-def fit_workers(job: Job, asked: int | None, cluster: Cluster, say: Callable[[str], None]) -> Workers:
-    """Size the workers, and refuse them if the cluster can never hold them."""
-    hardware, nodes = job.recipe.hardware, live_nodes()
-    workers = size(asked, hardware, job.recipe.batch_size, nodes, cluster.private)
-    if shortfall := workers.shortfall(nodes):
-        if cluster.private or not hardware.autoscaling:
-            grows = "" if cluster.private else " If the cluster grows on demand, set hardware.autoscaling=true."
-            raise InputError(f"{shortfall} Lower --workers or the hardware settings.{grows}")
-        say(f"{shortfall} Waiting for it to grow.")
-    elif not cluster.private:
-        free = list(ray._private.state.available_resources_per_node().values())
-        workers = workers if hardware.cpus_per_worker else workers.fitted(free, most=workers.cpus)
-        if workers.shortfall(free):
-            say("The cluster is busy. Waiting for room.")
-    return workers
-
-
-def fit_trials(job: Job, asked: int, cluster: Cluster, say: Callable[[str], None]) -> tuple[Workers, int]:
-    """Each trial's workers, and how many trials the cluster holds at once. Many narrow trials beat few wide ones."""
-    workers, nodes = fit_workers(job, asked, cluster, say), live_nodes()
-    if job.recipe.hardware.cpus_per_worker is None:
-        most = replace(workers, cpus=1).room(nodes)
-        workers = replace(replace(workers, count=most).fitted(nodes, MOST_CPUS if most else 1), count=asked)
-    return workers, max(1, workers.room(nodes) // asked)
+RETRIES = 3  # after losses with no finished epoch in between
 
 
 def train_on_ray(
-    job: Job, workers: Workers, cluster: Cluster, progress: Progress, on_epoch: Callable[[Record], None]
+    job: Job,
+    workers: Workers,
+    cluster: Cluster,
+    progress: Progress,
+    on_epoch: Callable[[Record], None],
+    say: Callable[[str], None] = lambda _: None,
 ) -> dict[str, Any]:
-    """Returns the run's result, or raises the first error that any worker meets."""
+    """Returns the run's result. A lost process costs the epoch under way, and any other error is raised."""
+    reported, failures = state.epoch if (state := checkpoints.state_of(job.run)) else 0, 0
+
+    def report(record: Record) -> None:
+        nonlocal reported, failures
+        if record["epoch"] > reported:
+            reported, failures = record["epoch"], 0
+            on_epoch(record)
+
+    while True:
+        try:
+            return _attempt(
+                job, workers, cluster, progress, report, waits=not failures or job.recipe.hardware.autoscaling
+            )
+        except Lost as loss:
+            state = checkpoints.state_of(job.run, say)
+            for record in state.history if state else ():  # the news of an epoch may have been lost too
+                report(record)
+            if (failures := failures + 1) > RETRIES:
+                raise WorkerError(f"{loss} That makes {failures} losses without an epoch in between.") from None
+            if not job.recipe.hardware.autoscaling:
+                workers = replace(workers, count=min(workers.count, workers.room(settled_nodes())))
+            if not workers.count:
+                raise WorkerError(f"{loss} The nodes that are left have no room for a worker.") from None
+            say(f"{loss} Going on after epoch {state.epoch if state else 0}, with {workers}.")
+
+
+def _attempt(
+    job: Job, workers: Workers, cluster: Cluster, progress: Progress, on_epoch: Callable[[Record], None], waits: bool
+) -> dict[str, Any]:
+    """One Ray Train job, with a table of its own. Unless it `waits`, workers that do not start count as lost."""
     job = workers.applied_to(job)
     name, (file_system, root) = uuid4().hex, job.run.storage.root
-    news = Queue(actor_options={"num_cpus": 0})
+    beside_the_driver = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    news = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": beside_the_driver})
     table = RemoteTable(workers.cpus, *job.table_arguments())
     backend = "nccl" if workers.gpus == 1 else "gloo"  # NCCL refuses two workers on one GPU
     url = (cluster.scratch / name).as_uri() if cluster.scratch else None
@@ -85,7 +98,7 @@ def train_on_ray(
             name=name,
             storage_path=f"{root}/{RAYS_OWN}",
             storage_filesystem=file_system,
-            failure_config=FailureConfig(controller_failure_limit=START_ATTEMPTS),
+            failure_config=FailureConfig(controller_failure_limit=START_ATTEMPTS * waits, max_preemption_failures=0),
         ),
     )
     logging.getLogger("ray.train").setLevel(logging.CRITICAL)
@@ -95,6 +108,8 @@ def train_on_ray(
     try:
         trainer.fit()
     except TrainingFailedError as error:
+        if isinstance(error, WorkerGroupError) or not waits:
+            raise listener.finish() or listener.loss from None
         raise listener.finish() or WorkerError(f"Ray Train stopped: {error}") from None
     except (KeyboardInterrupt, SystemExit):  # Ray Train answers Ctrl-C by exiting with status 0
         raise listener.finish() or KeyboardInterrupt from None
@@ -118,6 +133,7 @@ class _Listener(Thread):
         self.news, self.progress, self.on_epoch, self.ending = news, progress, on_epoch, False
         self.result: dict[str, Any] | None = None
         self.error: Exception | None = None
+        self.loss = Lost("A worker was lost.")
 
     def run(self) -> None:
         try:
@@ -145,6 +161,8 @@ class _Listener(Thread):
                 self.result = result
             case "mistake", message:
                 self.error = self.error or InputError(message)
+            case ("no table",):
+                self.loss = Lost("The table actor was lost.")
             case "crash", message:
                 self.error = self.error or WorkerError(message)
 
@@ -183,8 +201,11 @@ def _work(config: dict[str, _Work]) -> None:
     except InputError as error:
         work.news.put(("mistake", str(error)))
         raise
-    except Exception:
-        work.news.put(("crash", f"Worker {peers.rank} failed:\n{traceback.format_exc()}"))
+    except Exception as error:
+        if isinstance(error, ray.exceptions.RayActorError | ray.exceptions.ObjectLostError):
+            work.news.put(("no table",))
+        elif not is_a_peers_fault(error):
+            work.news.put(("crash", f"Worker {peers.rank} failed:\n{traceback.format_exc()}"))
         raise
 
 

@@ -19,10 +19,9 @@ import torch
 from ray import tune
 from ray.tune.search import Searcher
 
-from hardneg.experiments import runs
 from hardneg.experiments.data.views import quiet
 from hardneg.experiments.job import Job
-from hardneg.experiments.report.run import render
+from hardneg.experiments.report.run import conclude
 from hardneg.experiments.storage import Storage
 from hardneg.experiments.training.loop import Trainer
 from hardneg.experiments.training.runtime import Record, Runtime
@@ -147,8 +146,7 @@ def _trial(config: dict[str, _Order]) -> None:
         else:
             result = train_on_ray(job, placement.workers, placement.cluster, quiet, on_epoch)
         if result:
-            job.run.storage.write(runs.REPORT, render(job, result.pop("figures"), result))
-            job.run.storage.write(runs.RESULT, runs.to_json({"format": runs.FORMAT} | result))
+            conclude(job, result)
     except (InputError, WorkerError) as failure:
         error = str(failure)
     except Exception:

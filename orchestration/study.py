@@ -1,7 +1,7 @@
 """Directs the trials of a sweep or a comparison: the ledger, MLflow, and what is printed."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
@@ -50,15 +50,16 @@ class Study:
         with resumable(storage), ExitStack() as held:
             self.display.status("starting Ray")
             joined = held.enter_context(cluster.connect())
-            from hardneg.orchestration import ray_train, ray_tune  # they import Ray, which `connect` must come before
+            from hardneg.orchestration import fitting, ray_tune  # they import Ray, which `connect` must come before
 
-            workers, at_once = ray_train.fit_trials(self.base, asked, joined, self.display.say)
+            workers, at_once = fitting.fit_trials(self.base, asked, joined, self.display.say)
             self.display.status("opening MLflow")
-            tracker = Tracker(store)
+            tracker = Tracker(store, storage, self.display.say)
             held.enter_context(storage.locked())
             self.ledger.save()
-            name, tags = str(storage).rpartition("/")[2], {"hardneg.folder": str(storage)}
-            parent = held.enter_context(tracker.open(self.ledger.id, name, self.ledger.definition, tags).running())
+            held.enter_context(tracker.sending())
+            name = str(storage).rpartition("/")[2]
+            parent = held.enter_context(tracker.open(self.ledger.id, name, self.ledger.definition, storage).running())
             self.display.say(f"Into {storage}: {at_once} at a time, each on {workers}")
             self.display.status("starting the trials")
             yield Session(self, tracker, parent, lambda b: ray_tune.run_trials(b, workers, at_once, joined, storage))
@@ -78,14 +79,13 @@ class Session:
                 self.launch(batch)
             finally:
                 for _, _, tracked, _ in batch.running.values():
-                    with suppress(self.tracker.error):
-                        tracked.end("KILLED")
+                    tracked.end("KILLED")
 
     def finish(self, result: dict[str, Any], files: dict[str, bytes]) -> dict[str, Any]:
         storage, result = self.study.ledger.storage, {"format": FORMAT} | result
         for name, content in files.items():
             storage.write(name, content)
-        self.parent.log_files(storage, list(files), result)
+        self.parent.log_files(list(files), result)
         storage.write(runs.RESULT, runs.to_json(result))  # last, since it marks the study as finished
         return result
 
@@ -113,7 +113,7 @@ class Batch:
             job, f"{trial.number:03d} {described(trial.settings)}"[:200], self.session.parent
         )
         self.running[trial.number] = trial, job, tracked, []
-        for record in state.history if (state := checkpoints.state_of(job.run)) else ():
+        for record in state.history if (state := checkpoints.state_of(job.run, self.display.say)) else ():
             self._note(trial.number, record)
         return trial.number, job
 
@@ -128,7 +128,7 @@ class Batch:
         trial, job, tracked, history = self.running.pop(number)
         status: Any = "failed" if error else "done" if len(history) == trial.epochs else "stopped"
         if job.run.finished:
-            tracked.log_result(job.run, job.run.result())
+            tracked.log_result(job.run.result())
         elif not error:
             best = history[history[-1]["best_epoch"] - 1]
             tracked.log_best(best["epoch"], metrics_of(best, "val"), {})
@@ -148,4 +148,4 @@ class Batch:
         history.append(record)
         trial.scores.append(score)
         trial.seconds += sum(metrics_of(record, "seconds").values())
-        tracked.log_epoch(record)
+        tracked.log_epochs(record)

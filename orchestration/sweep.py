@@ -17,6 +17,7 @@ from hardneg.orchestration.display import Display
 from hardneg.orchestration.errors import WorkerError
 from hardneg.orchestration.output import output_folder
 from hardneg.orchestration.study import Study
+from hardneg.orchestration.tracking import Tracker
 from hardneg.orchestration.tracking_store import TrackingStore
 
 
@@ -29,6 +30,7 @@ def run_sweep(sweep: Sweep, out: str | None, display: Display) -> dict[str, Any]
     if ledger.finished:
         display.say(f"{storage} is already finished: there is nothing to train.")
         result = ledger.result()
+        Tracker.catch_up(store, storage, display.say)
     else:
         result = _search(sweep, Study(base, ledger, sweep.recipe, display), store)
     display.say(", ".join(f"{count} {status}" for status, count in result["trials"].items()))

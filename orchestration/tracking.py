@@ -1,12 +1,9 @@
-"""Runs in MLflow."""
+"""What is tracked, and the backlog that keeps it while MLflow is down."""
 
-import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from dataclasses import dataclass
 from typing import Any
 
 from hardneg.experiments import runs
@@ -14,121 +11,126 @@ from hardneg.experiments.job import Job
 from hardneg.experiments.storage import Storage, redacted
 from hardneg.experiments.training.runtime import Record
 from hardneg.miners import InputError
-from hardneg.orchestration import privacy
+from hardneg.orchestration.mlflow_runs import MlflowRuns
 from hardneg.orchestration.tracking_store import TrackingStore
 
-RUN_TAG = "hardneg.run"  # the folder's id, by which a resume finds its run again
+FORMAT, BACKLOG = 1, "untracked.json"
+CALLS = ("open", "epoch", "once", "files", "end")  # of `MlflowRuns`
 LONGEST_VALUE = 6000
+PATIENCE = 20  # after a failed call, the next one waits this many times as long as it took
 
 
 class Tracker:
-    """Each method may be repeated: no run and no point is ever logged twice."""
+    """A store that fails never stops the work. Its calls wait in the folder, for this command or a later one."""
 
-    def __init__(self, store: TrackingStore) -> None:
-        """Open the store and the experiment, or say why not."""
-        privacy.silence_mlflow()
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
-        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-        os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
-        import mlflow
-
-        self.store, self.entities, self.error = store, mlflow.entities, mlflow.exceptions.MlflowException
-        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "hardneg"
+    def __init__(self, store: TrackingStore, folder: Storage, say: Callable[[str], None]) -> None:
+        """A server that is merely down is let through. Any other fault is refused."""
+        self.store, self.folder, self.say = store, folder, say
+        self.backlog: list[list[Any]] = []
+        self.runs: MlflowRuns | None = None
+        self.down, self.stored, self.next_try = False, False, 0.0
         try:
-            with store.opening():
-                self.client = mlflow.MlflowClient(store.uri)
-                if self.client.get_experiment_by_name(name) is None:
-                    kind = {"mlflow.experimentKind": "custom_model_development"}  # the UI's pages for training
-                    self.client.create_experiment(name, store.artifacts and (store.artifacts / name).as_uri(), kind)
-                self.experiment = self.client.get_experiment_by_name(name)
+            self.runs = MlflowRuns(store, folder)
         except Exception as error:  # each kind of store raises its own
-            raise InputError(f"Cannot use MLflow at {store}: {store.cause(error)}") from None
-        if self.experiment.lifecycle_stage != "active":
-            raise InputError(f"The MLflow experiment {name!r} is deleted. Restore it, or set MLFLOW_EXPERIMENT_NAME.")
+            if not (store.is_server and getattr(error, "get_http_status_code", int)() >= 500):
+                raise InputError(f"Cannot use MLflow at {store}: {store.cause(error)}") from None
+            self._went_down(error)
 
-    def open(self, key: str, name: str, parameters: dict[str, Any], tags: dict[str, str]) -> "Tracked":
-        """Find the run with this key, or create it."""
-        experiment = self.experiment.experiment_id
-        found = self.client.search_runs([experiment], f"tags.`{RUN_TAG}` = '{key}'")
-        run = found[0] if found else self.client.create_run(experiment, tags={RUN_TAG: key}, run_name=name)
+    @classmethod
+    def catch_up(cls, store: TrackingStore, folder: Storage, say: Callable[[str], None]) -> None:
+        """For a folder whose work is finished."""
+        if BACKLOG in folder.names():
+            with folder.locked(), cls(store, folder, say).sending():
+                pass
+
+    @contextmanager
+    def sending(self) -> Iterator["Tracker"]:
+        """Enter it with the folder's lock. It takes over an earlier backlog, and makes a last try on leaving."""
+        if BACKLOG in self.folder.names():
+            calls = runs.read_json(self.folder, BACKLOG, FORMAT)["calls"]
+            self.backlog, self.stored = [call for call in calls if call[0] in CALLS], True
+        try:
+            yield self
+        finally:
+            self.next_try = 0
+            self.send()
+            if self.backlog:
+                self.say(f"MLflow at {self.store} has not got everything. Once it is back, repeat the command.")
+
+    def open(
+        self, key: str, name: str, parameters: dict[str, Any], folder: Storage, parent: "Tracked | None" = None
+    ) -> "Tracked":
         texts = {key: redacted(str(value))[:LONGEST_VALUE] for key, value in parameters.items()}
-        new = [self.entities.Param(key, text) for key, text in texts.items() if key not in run.data.params]
-        self.client.log_batch(run.info.run_id, params=new, tags=[self.entities.RunTag(*tag) for tag in tags.items()])
-        self.client.update_run(run.info.run_id, "RUNNING")
-        return Tracked(self, run.info.run_id, set(run.data.metrics), int(run.data.metrics.get("epoch", 0)))
+        self.send(["open", key, name, texts, {"hardneg.folder": str(folder)}, parent and parent.key])
+        return Tracked(self, key, str(folder).removeprefix(str(self.folder)))
 
     def open_run(self, job: Job, name: str | None = None, parent: "Tracked | None" = None) -> "Tracked":
         settings = {key: value for key, value in job.recipe.flat().items() if not key.startswith("hardware.")}
         settings |= {"data.hash": job.digest} | {f"data.rows.{split}": count for split, count in job.counts().items()}
-        tags = {"hardneg.folder": str(job.run)} | ({"mlflow.parentRunId": parent.id} if parent else {})
-        return self.open(job.run.record["id"], name or str(job.run).rpartition("/")[2], settings, tags)
+        return self.open(
+            job.run.record["id"], name or str(job.run).rpartition("/")[2], settings, job.run.storage, parent
+        )
+
+    def send(self, *calls: list[Any]) -> None:
+        self.backlog += calls
+        start = time.monotonic()
+        try:
+            while self.backlog and start >= self.next_try:
+                self.runs = self.runs or MlflowRuns(self.store, self.folder)
+                getattr(self.runs, self.backlog[0][0])(*self.backlog[0][1:])
+                del self.backlog[0]
+        except Exception as error:
+            self.next_try = start + PATIENCE * (time.monotonic() - start)
+            self._went_down(error)
+        with suppress(InputError):  # a full disk is the checkpoint's to report
+            if self.backlog:
+                self.folder.write(BACKLOG, runs.to_json({"format": FORMAT, "calls": self.backlog}))
+            elif self.stored:
+                self.folder.delete(BACKLOG)
+                self.say("MLflow has caught up.")
+            self.down = self.stored = bool(self.backlog)
+
+    def _went_down(self, error: Exception) -> None:
+        if not self.down:
+            self.say(f"MLflow at {self.store} failed, and gets its points later: {self.store.cause(error)[:300]}")
+        self.runs, self.down = None, True
 
 
-@dataclass
+@dataclass(frozen=True)
 class Tracked:
-    """One MLflow run. `known` are the metrics that it had when opened, and `logged` is its last epoch."""
+    """One MLflow run. Its files are `inside` the tracker's folder."""
 
     tracker: Tracker
-    id: str
-    known: set[str]
-    logged: int
-    missed: list[Record] = field(default_factory=list)
+    key: str
+    inside: str
 
     @contextmanager
     def running(self) -> Iterator["Tracked"]:
         """Marks how the run ended."""
-        status, store = "FAILED", self.tracker.store
+        status = "FAILED"
         try:
             yield self
             status = "FINISHED"
         except KeyboardInterrupt:
             status = "KILLED"
             raise
-        except self.tracker.error as error:
-            raise InputError(
-                f"MLflow at {store} failed: {store.cause(error)} No training is lost: once it is back, "
-                "the same command with the same --out goes on."
-            ) from None
         finally:
-            with suppress(self.tracker.error):
-                self.end(status)
+            self.end(status)
 
     def end(self, status: str, /, **tags: str) -> None:
-        for name, value in tags.items():
-            self.tracker.client.set_tag(self.id, f"hardneg.{name}", value[:LONGEST_VALUE])
-        self.tracker.client.set_terminated(self.id, status)
+        self.tracker.send(["end", self.key, status, {f"hardneg.{k}": v[:LONGEST_VALUE] for k, v in tags.items()}])
 
-    def log_epoch(self, record: Record) -> None:
-        """A store that is down does not stop training: it gets the missed epochs with a later one."""
-        if record["epoch"] > max([self.logged, *(missed["epoch"] for missed in self.missed)]):
-            self.missed.append(record)
-        with suppress(self.tracker.error):
-            self._catch_up()
+    def log_epochs(self, *records: Record) -> None:
+        self.tracker.send(*(["epoch", self.key, record["epoch"], record["metrics"]] for record in records))
 
     def log_best(self, epoch: int, val: dict[str, float], test: dict[str, float]) -> None:
         """MLflow shows a curve's last point, so the chosen weights' validation metrics go under `best/`."""
-        self._catch_up()
         metrics = {f"best/val/{name}": value for name, value in val.items()} | {"best/epoch": epoch}
-        metrics |= {f"test/{name}": value for name, value in test.items()}
-        self._log({name: value for name, value in metrics.items() if name not in self.known}, epoch)
-        self.known |= set(metrics)
+        self.tracker.send(["once", self.key, epoch, metrics | {f"test/{name}": value for name, value in test.items()}])
 
-    def log_files(self, storage: Storage, names: list[str], result: dict[str, Any]) -> None:
-        with TemporaryDirectory() as folder:
-            for name in names:
-                (Path(folder) / name).write_bytes(storage.read(name))
-            (Path(folder) / runs.RESULT).write_bytes(runs.to_json(result))
-            self.tracker.client.log_artifacts(self.id, folder)
+    def log_files(self, names: list[str], result: dict[str, Any]) -> None:
+        self.tracker.send(["files", self.key, self.inside, names, result])
 
-    def log_result(self, run: runs.Run, result: dict[str, Any]) -> None:
+    def log_result(self, result: dict[str, Any]) -> None:
         self.log_best(result["best_epoch"], result["val"], result["test"])
-        self.log_files(run.storage, [runs.RECIPE, runs.WEIGHTS, runs.REPORT], result)
-
-    def _catch_up(self) -> None:
-        while self.missed:
-            self._log(self.missed[0]["metrics"] | {"epoch": self.missed[0]["epoch"]}, self.missed[0]["epoch"])
-            self.logged = self.missed.pop(0)["epoch"]
-
-    def _log(self, metrics: dict[str, float], step: int) -> None:
-        now, metric = int(time.time() * 1000), self.tracker.entities.Metric
-        self.tracker.client.log_batch(self.id, [metric(name, value, now, step) for name, value in metrics.items()])
+        self.log_files([runs.RECIPE, runs.WEIGHTS, runs.REPORT], result)

@@ -63,7 +63,7 @@ class TrackingStore:
 
     def cause(self, error: Exception) -> str:
         """An error's first line, without the URI's secrets."""
-        text, password = str(error).strip().splitlines()[0], urlparse(self.uri).password
+        text, password = (str(error).strip() or repr(error)).splitlines()[0], urlparse(self.uri).password
         text = " ".join(map(redacted, text.split(" ")))
         return text.replace(password, "***") if password else text
 

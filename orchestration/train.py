@@ -9,7 +9,7 @@ from hardneg.experiments.data.verdicts import by_row
 from hardneg.experiments.job import SEEN, Job
 from hardneg.experiments.overrides import Request
 from hardneg.experiments.recipe import Recipe
-from hardneg.experiments.report.run import render
+from hardneg.experiments.report.run import conclude
 from hardneg.experiments.runs import Run
 from hardneg.experiments.training import checkpoints
 from hardneg.experiments.training.loop import Trainer
@@ -36,6 +36,7 @@ def train(request: Request, out: str | None, workers: int | None, display: Displ
     if run.finished:
         display.say(f"{run} is already finished: there is nothing to train.")
         result = run.result()
+        Tracker.catch_up(store, run.storage, display.say)
     else:
         display.status("trying the model")
         job.check()
@@ -53,7 +54,7 @@ def _execute(job: Job, resuming: bool, asked: int | None, store: TrackingStore, 
 
     def on_epoch(record: Record) -> None:
         display.epoch(record, job.recipe.epochs)
-        tracked.log_epoch(record)
+        tracked.log_epochs(record)
 
     with ExitStack() as held, ExitStack() as ray_session:
         if resuming:
@@ -64,34 +65,29 @@ def _execute(job: Job, resuming: bool, asked: int | None, store: TrackingStore, 
         else:
             display.status("starting Ray")
             joined = ray_session.enter_context(cluster.connect())
-            from hardneg.orchestration import ray_train  # imports Ray, which `connect` must come before
+            from hardneg.orchestration import fitting, ray_train  # they import Ray, which `connect` must come before
 
-            workers = ray_train.fit_workers(job, asked, joined, display.say)
+            workers = fitting.fit_workers(job, asked, joined, display.say)
             where = f"on {joined}: {workers}"
-            loop = partial(ray_train.train_on_ray, job, workers, joined, display.progress, on_epoch)
+            loop = partial(ray_train.train_on_ray, job, workers, joined, display.progress, on_epoch, display.say)
 
         display.status("opening MLflow")
-        tracker = Tracker(store)
+        tracker = Tracker(store, run.storage, display.say)
         if not resuming:
             held.enter_context(run.storage.locked())
             if run.resumable:
                 raise InputError(f"Another command has just started a run in {run}. Choose another --out.")
             run.start(job.data, job.digest, job.verdicts)
         run.write_recipe(job.recipe)  # on a resume too, since paths may have changed
-        tracked = held.enter_context(tracker.open_run(job).running())
+        tracked = held.enter_context(held.enter_context(tracker.sending()).open_run(job).running())
         _introduce(job, where, display)
-        if state := checkpoints.state_of(run):
+        if state := checkpoints.state_of(run, display.say):
             display.say(f"Resuming after epoch {state.epoch}.")
-            for record in state.history:
-                tracked.log_epoch(record)
+            tracked.log_epochs(*state.history)
         display.status("starting the workers")
-        result: dict[str, Any] = {"format": runs.FORMAT} | loop()
-
+        outcome = loop()
         display.status("writing the report")
-        run.storage.write(runs.REPORT, render(job, result.pop("figures"), result))
-        tracked.log_result(run, result)
-        run.storage.write(runs.RESULT, runs.to_json(result))  # last, since it marks the run as finished
-    return result
+        return conclude(job, outcome, tracked.log_result)
 
 
 def _resumed(request: Request, fresh: Recipe, run: Run, display: Display) -> Recipe:

@@ -36,9 +36,9 @@ def free_port():
 
 
 @contextmanager
-def serving(command, **options):
-    """An MLflow server's address and process. It inherits the tests' setting against telemetry."""
-    address = f"http://127.0.0.1:{(port := free_port())}"
+def serving(command, port=None, **options):
+    """A server's address and process. MLflow's inherits the tests' setting against telemetry."""
+    address = f"http://127.0.0.1:{(port := port or free_port())}"
     with subprocess.Popen([*command, "--port", str(port)], start_new_session=True, **options) as server:
         try:
             for _ in range(240):

@@ -39,6 +39,8 @@ space:
 
 OWN_ENCODER = """
 import os
+import time
+import traceback
 
 import torch
 
@@ -54,11 +56,37 @@ class Flat(torch.nn.Module):
         self.steps, images = self.steps + self.training, images.reshape(self.shape)
         if self.fail == "always" or (self.fail == "later" and self.steps > 2):
             return self.layers(images) * torch.nan
+        if self.fail.startswith("/"):
+            self.pause()
         if self.fail == "die" and self.training:
             os._exit(1)
         if self.fail == "crash" and self.training:
             raise KeyError("a bug in the encoder")
         return self.layers(images - 0.5)
+
+    def pause(self):
+        # A file named for a moment of epoch 2 or later holds one process there, which writes its id in it.
+        if not os.path.exists(f"{self.fail}/run/checkpoints/epoch-0001.safetensors"):
+            return
+        callers = {frame.name for frame in traceback.extract_stack()}
+        moment = "refresh" if "refresh" in callers else "step" if self.training else "none"
+        if "refresh" in callers or self.steps % 4 == 3:
+            self.hold(moment)
+
+    def hold(self, moment):
+        try:
+            os.rename(f"{self.fail}/{moment}", f"{self.fail}/held")
+        except FileNotFoundError:
+            return
+        os.symlink(str(os.getpid()), f"{self.fail}/pid")
+        while os.path.exists(f"{self.fail}/held"):
+            time.sleep(0.1)
+
+    def state_dict(self, *arguments, **options):
+        if self.fail.startswith("/") and os.path.exists(f"{self.fail}/run/checkpoints/epoch-0001.safetensors"):
+            sync = os.fsync  # the last step before a checkpoint takes its name
+            os.fsync = lambda file: self.hold("write") or sync(file)
+        return super().state_dict(*arguments, **options)
 """
 
 

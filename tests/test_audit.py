@@ -84,15 +84,21 @@ def test_people_outrank_models_and_an_adjudicator_settles_their_disputes(drawn):
     folder, _ = drawn
     succeeds("audit", "judge", folder, "tests.test_audit:by_truth")
     before = (folder / "verdicts.csv").read_bytes()
-    answer(folder, "first", ["Positive", "negative", "negative", "negative"])
-    assert "Added 0" in answer(folder, "first", ["positive"])
-    answer(folder, "second", ["negative", "positive", "negative"])
+    answer(folder, "review", ["Positive", "N", "negative", "negative"], "--reviewer", "first")
+    assert "Added 0" in answer(folder, "review", ["positive"], "--reviewer", "first")
+    answer(folder, "review", ["negative", "positive", "negative"])
     result = result_of(folder)
     assert (result["disagreement"]["count"], result["disagreement"]["of"], result["open_disputes"]) == (2, 3, 2)
     assert result["model_labelled"] == 36 and (folder / "disputes.html").exists()
     answer(folder, "third", ["positive", "negative"], "--role", "adjudicator")
     assert result_of(folder)["positive_after_adjudication"]["rate"] == 0.5 and not (folder / "disputes.html").exists()
     assert (folder / "verdicts.csv").read_bytes().startswith(before)
+
+
+def test_two_nameless_sheets_of_one_name_are_two_reviewers(drawn):
+    for verdict in ("positive", "negative"):
+        answer(drawn[0], "review", [verdict])
+    assert result_of(drawn[0])["open_disputes"] == 1
 
 
 def test_a_sheet_survives_a_spreadsheet(drawn, tmp_path):

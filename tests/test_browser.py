@@ -76,7 +76,7 @@ def test_a_review_by_keyboard_survives_a_reload_and_comes_back_as_verdicts(page,
         page.keyboard.press("e")
     download.value.save_as(tmp_path / "export.csv")
     assert "Added 3 new" in succeeds("audit", "add", folder, tmp_path / "export.csv") and not problems
-    lines = [line.split(",")[2:] for line in (folder / "verdicts.csv").read_text().splitlines()[1:]]
+    lines = [line.split(",")[2:5] for line in (folder / "verdicts.csv").read_text().splitlines()[1:]]
     assert lines == [[verdict, "'=pun", "person"] for verdict in ("positive", "negative", "negative")]
 
 

@@ -303,3 +303,31 @@ def test_an_approximate_index_reports_its_recall(index, tmp_path):
     (table, record), exact = mined(tmp_path / "out.csv", *run, "--index", index), mined(tmp_path / "exact.csv", *run)[0]
     recall = len(table.merge(exact, on=["anchor_id", "negative_id"])) / len(exact)
     assert recall > 0.9 and record["recall"] == pytest.approx(recall, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,question,answer\na,w1,w2\nb,w1,w3\nc,w4,w5",
+        "qid,Question,source,Answer,negative\n1,w1,wiki,w2,w5\n2,w1,wiki,w3,w5\n3,w4,wiki,w5,w2",
+        "query,reference,label,split\nw1,w2,1,train\nw1,w3,1,train\nw1,w5,0,train\nw4,w5,1,train",
+        "query,positive,negative,split\nw1,w2,,train\nw1,w3,,train\nw4,w5,,train\nw6,w7,w8,test",
+    ],
+)
+def test_other_columns_change_neither_the_positives_nor_the_negatives(text, text_model, tmp_path):
+    (tmp_path / "in.csv").write_text(text)
+    run = ["mine", tmp_path / "in.csv", "--model", text_model, "--margin", "none", "--format", "triplet"]
+    triplets = {" ".join(line.values()) for line in mined(tmp_path / "out.jsonl", *run)[0]}
+    assert triplets == {"w1 w2 w5", "w1 w3 w5", "w4 w5 w2", "w4 w5 w3"}
+
+
+def test_a_verdict_follows_the_querys_copies_and_a_corpus_item_that_moves(text_model, tmp_path):
+    (tmp_path / "in.csv").write_text("id,query,reference\na,w1,w2\nb,w1,w3\n")
+    (corpus := tmp_path / "corpus.csv").write_text("text\nw10\n")
+    run = ["mine", tmp_path / "in.csv", "--model", text_model, "--margin", "none", "--corpus", corpus]
+    (found,) = negatives_of(mined(tmp_path / "out.csv", *run)[0], "a")
+    lines = f"anchor_id,candidate_id,verdict,audit\na,{found},positive,x\ndeleted,a,positive,x\n"
+    (tmp_path / "verdicts.csv").write_text(lines)
+    corpus.write_text("text\nw9\nw10\n")
+    lines = mined(tmp_path / "out.jsonl", *run, "--verdicts", tmp_path / "verdicts.csv", "--format", "triplet")[0]
+    assert [line["negative"] for line in lines] == ["w9", "w9"]

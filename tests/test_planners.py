@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,14 +9,18 @@ from hardneg.miners import (
     NEGATIVE,
     POSITIVE,
     UNKNOWN,
+    Embeddings,
     Epoch,
+    Graph,
     InputError,
     Places,
     Random,
     Relations,
+    graph,
     pack,
     packing,
 )
+from hardneg.miners.packing import Packing
 from tests.pairs import random_relations
 
 
@@ -113,3 +119,42 @@ def test_bad_planners():
         DSS(warmup="gps").check(Epoch(1, 4, Relations(8, two_views=True)))
     with pytest.raises(InputError, match="No row has a positive"):
         Random().plan(Epoch(1, 4, Relations(8, labels=range(8))))
+
+
+def lists_of(planner, epoch, points):
+    return planner.search(epoch, Embeddings(points, points, "euclidean"), np.arange(len(points)))
+
+
+def test_the_graph_planner_puts_most_rows_with_their_hardest_negative_and_dss_few():
+    points, epoch = np.random.default_rng(0).normal(size=(4096, 8)), Epoch(5, 128, Relations(4096, two_views=True))
+    shares = []
+    for planner in (Graph(), DSS()):
+        batches, batch_of = planner.plan(epoch, lists := lists_of(planner, epoch, points)), np.full(4096, -1)
+        batch_of[np.stack(batches)] = np.arange(32)[:, None]
+        assert batch_of.min() == 0
+        shares.append((batch_of == batch_of[lists[:, 0]]).mean())
+    assert shares[0] > 0.8 and shares[1] < 0.4
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_graph_batches_are_seeded_full_and_keep_identities_apart_compiled_or_not(seed, monkeypatch):
+    relations, points = random_relations(seed, size=200), np.random.default_rng(seed).normal(size=(200, 3))
+    planner, epoch = Graph(group=[2, 6, 64][seed % 3], per_identity=[None, 3][seed % 2]), Epoch(2, 8, relations, seed)
+    lists, plans = lists_of(planner, epoch, points), []
+    for worth in (np.inf, 0):
+        monkeypatch.setattr(graph._warmth, "worth", worth)
+        plans.append(np.stack(planner.plan(epoch, lists)))
+    np.testing.assert_array_equal(*plans)
+    assert not np.array_equal(plans[0], planner.plan(replace(epoch, number=3), lists))
+    anchors = plans[0] if relations.two_views else plans[0][:, ::2]
+    assert plans[0].shape[1] == 8 and len(np.unique(anchors)) == anchors.size
+    assert len(plans[0]) >= len(Random().plan(epoch)) - 1
+    assert all(len(set(kinds)) == len(kinds) for kinds in Packing(relations, 8, epoch.rng()).groups[anchors])
+
+
+def test_the_cap_per_identity_keeps_a_hub_from_gathering_everyone():
+    epoch, lists = Epoch(2, 16, Relations(256, two_views=True)), np.where(np.arange(256) < 16, 0, -1)[:, None]
+    with_hub = [
+        next((rows < 16).sum() for rows in Graph(per_identity=cap).plan(epoch, lists) if 0 in rows) for cap in (None, 2)
+    ]
+    assert with_hub[0] == 16 and with_hub[1] < 8

@@ -68,7 +68,7 @@ def test_epochs_differ_and_the_same_seed_and_epoch_repeat():
 
 
 @pytest.mark.parametrize("planner", [Graph(), DSS(switch_epoch=2), SemiHard(switch_epoch=2), Assignment()])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 4, 6, 7])  # seed 5 has too many unknown pairs, and is refused
 def test_the_length_is_exact_and_no_batch_holds_a_doubtful_pair(seed, planner):
     relations = random_relations(seed)
     sampler = HardBatches(relations, 4, both if relations.two_views else POINTS.__getitem__, planner, epochs=3)
@@ -84,6 +84,11 @@ def test_rows_that_share_one_anchor_are_refused_unless_the_loss_masks_them():
     with pytest.raises(InputError, match="separate=False"):
         HardBatches(relations, 4)
     assert len(list(sampler := HardBatches(relations, 4, separate=False))) == len(sampler) == 2
+
+
+def test_labels_too_skewed_to_keep_apart_are_refused():
+    with pytest.raises(InputError, match="separate=False"):
+        HardBatches(Relations(2000, two_views=True, labels=np.random.default_rng(0).zipf(1.5, 2000)), 32)
 
 
 def test_every_batch_has_positives_and_negatives():
@@ -186,11 +191,11 @@ def test_sentence_transformers_trains_on_our_batches_and_on_our_files(text_model
             )
             return super().forward(features, labels)
 
-    sampler = SentenceBatches(model, dataset, Watched(switch_epoch=2, refresh_every=1))
+    sampler = SentenceBatches(model, dataset.select(range(9)), Watched(switch_epoch=2, refresh_every=1))
     assert trained(model, dataset, tmp_path, Checked(model), batch_sampler=sampler, save_strategy="no") in (12, 15)
     assert refreshed == [2, 3]
     loss = MultipleNegativesRankingLoss(model)
-    assert trained(model, dataset, tmp_path, loss, batch_sampler=SentenceBatches(model, dataset), max_steps=1) == 1
+    assert trained(model, dataset, tmp_path, loss, batch_sampler=SentenceBatches(model), max_steps=1) == 1
 
     pd.DataFrame(pairs).to_csv(tmp_path / "pairs.csv", index=False)
     run = ["mine", tmp_path / "pairs.csv", "--model", text_model, "--margin", "none", "--format", "n-tuple"]

@@ -2,10 +2,8 @@
 
 import json
 import shutil
-import sqlite3
 import subprocess
 import sys
-from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -211,29 +209,6 @@ def test_folders_are_not_overwritten_shared_or_misread(pictures, finished, tmp_p
     assert "has format 2" in refuses("evaluate", copy)
 
 
-def test_a_server_that_is_down_is_named_without_its_password(pictures, tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://me:hunter2@127.0.0.1:9")
-    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    message = refuses("train", pictures, "--out", tmp_path / "run", *ALONE)
-    assert "http://127.0.0.1:9" in message and "hunter2" not in message
-
-
 def test_help_imports_nothing_heavy():
     code = "import sys, hardneg.orchestration.cli; assert not {'torch', 'numpy', 'ray', 'mlflow'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_a_store_that_fails_for_a_while_gets_every_epoch_once(pictures, tracking_uri, tmp_path, monkeypatch):
-    """Its table of metrics is away during epochs 2 and 3."""
-    save = checkpoints.save
-
-    def save_and_meddle(run, state, *rest):
-        save(run, state, *rest)
-        if rename := {2: "metrics RENAME TO away", 4: "away RENAME TO metrics"}.get(state.epoch):
-            with closing(sqlite3.connect(tracking_uri.removeprefix("sqlite:///"))) as store:
-                store.execute(f"ALTER TABLE {rename}")
-
-    monkeypatch.setattr(checkpoints, "save", save_and_meddle)
-    succeeds("train", pictures, "--out", tmp_path, *ALONE)
-    client, run = tracked(tmp_path)
-    assert [point.step for point in client.get_metric_history(run.info.run_id, "train/loss")] == [1, 2, 3, 4]

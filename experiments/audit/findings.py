@@ -70,7 +70,7 @@ def report(audit: folder.Audit) -> dict[str, Any]:
 
 def spelled(found: dict[str, Any]) -> str:
     if not found["of"]:
-        return "no verdicts yet"
+        return f"{found['unknown']:,} unknown" if found.get("unknown") else "no verdicts"
     low, high = found["interval"]
     unknown = f"; {found['unknown']:,} more unknown" if found.get("unknown") else ""
     return f"{found['rate']:.1%} (95%: {low:.1%} to {high:.1%}; {found['count']:,} of {found['of']:,}{unknown})"

@@ -14,7 +14,7 @@ from hardneg.experiments.data import verdicts, writing
 from hardneg.experiments.data.tables import read_table
 from hardneg.experiments.data.verdicts import FIELDS, PAIR
 from hardneg.experiments.data.views import Progress
-from hardneg.experiments.mining.record import Record
+from hardneg.experiments.mining.record import Record, file_hash
 from hardneg.experiments.report import page
 from hardneg.experiments.runs import read_json, to_json
 from hardneg.experiments.storage import Storage
@@ -113,7 +113,7 @@ class Audit:
         )
 
     def add(self, path: Path, reviewer: str | None, role: str | None) -> int:
-        """Append a file's verdicts, less those that say nothing new. The file's name stands for a missing one."""
+        """Append a file's verdicts, less those that say nothing new. Without a name, each file is a reviewer."""
         table = read_table(path, [*FIELDS, "pair"])
         if "pair" in table:  # a spreadsheet may have turned the id 007 into 7
             known = self.pairs.set_index("pair")
@@ -121,7 +121,7 @@ class Audit:
                 raise InputError(f"{path}: the pair {strange.iloc[0]!r} is not of the audit in {self.storage}.")
             ids = {name: writing.escaped(known[name]).reindex(table["pair"]).set_axis(table.index) for name in PAIR}
             table = table.assign(**{name: ids[name].fillna(table.get(name, "")) for name in PAIR})
-        given = {"reviewer": reviewer or path.stem, "role": role or ""}
+        given = {"reviewer": reviewer or f"{path.stem}-{file_hash(path)[:6]}", "role": role or ""}
         table = table.assign(**{k: table[k].replace("", v) if k in table else v for k, v in given.items()})
         lines = self._checked(path, table.assign(role=role) if role else table)
         if lines.empty:
@@ -139,7 +139,12 @@ class Audit:
             for number, pair in enumerate(self.content["pairs"], 1):
                 if (ids := (pair[PAIR[0]], pair[PAIR[1]])) not in done:
                     shown = (pair["items"][end] for end in ("anchor", "candidate"))
-                    answer = function(*(items.Item(item["id"], item["content"], item["row"]) for item in shown))
+                    try:
+                        answer = function(*(items.Item(item["id"], item["content"], item["row"]) for item in shown))
+                    except Exception as error:
+                        raise InputError(
+                            f"{name} failed on the pair {ids}: {error!r}. Its earlier answers are kept."
+                        ) from error
                     answer = answer.item() if hasattr(answer, "item") else answer
                     verdict = ANSWERS[answer] if isinstance(answer, bool | None) else str(answer).strip().lower()
                     if verdict not in ANSWERS.values():
@@ -147,7 +152,7 @@ class Audit:
                             f"{name} answered {answer!r} for the pair {ids}. "
                             "A judge returns positive, negative or unknown; or True, False or None."
                         )
-                    self._write([[*ids, verdict, name, "model"]])
+                    self._write([[*ids, verdict, name, "model", ""]])
                     count += 1
                 progress("judging", number, len(self.content["pairs"]))
         return count
@@ -174,7 +179,8 @@ class Audit:
         old = self.storage.read(LEDGER) if LEDGER in self.storage.names() else header + b"\n"
         if old.splitlines()[:1] != [header]:
             raise InputError(f"{self.storage}/{LEDGER} must begin with {header.decode()}. Add verdicts with audit add.")
-        new = pd.DataFrame(lines, columns=FIELDS, dtype=str).apply(writing.escaped).to_csv(header=False, index=False)
+        table = pd.DataFrame(lines, columns=FIELDS, dtype=str).replace({"audit": {"": self.content["id"]}})
+        new = table.apply(writing.escaped).to_csv(header=False, index=False)
         self.storage.write(LEDGER, old + b"\n" * (not old.endswith(b"\n")) + new.encode())
 
 

@@ -1,15 +1,15 @@
 """A frame and its sound as inputs (Localizing Visual Sounds the Hard Way, arXiv:2104.02691)."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveInt
 from scipy import signal
 
-from hardneg.experiments.data.images import Images, picture
+from hardneg.experiments.data.images import Images, Pixels, picture
 from hardneg.experiments.data.inputs import Inputs, Preview, Seeds, Side
 from hardneg.miners import InputError
 from hardneg.models.extras import require
@@ -28,10 +28,10 @@ class AudioVisual(Inputs):
         window, hop: of the spectrogram, in samples.
     """
 
-    size: PositiveInt = 224
+    size: Pixels = 224
     mirror: bool = True
-    rate: PositiveInt = 16_000
-    seconds: PositiveFloat = 10
+    rate: Annotated[int, Field(ge=1, le=384_000)] = 16_000
+    seconds: Annotated[float, Field(gt=0, le=3600)] = 10
     window: PositiveInt = 512
     hop: PositiveInt = 238
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from hardneg.experiments import limits
 from hardneg.experiments.data.images import picture
 from hardneg.experiments.data.inputs import Inputs, Preview, Seeds, Side
 
@@ -27,6 +28,8 @@ class Clouds(Inputs):
         suffix = Path(cell).suffix.lower()
         if suffix not in (".npy", ".bin") or (suffix == ".bin" and Path(cell).stat().st_size % 24):
             raise ValueError("a cloud is a .npy of shape [N, 3], or a .bin of float64 triples")
+        if Path(cell).stat().st_size > limits.CLOUD_BYTES:
+            raise ValueError(f"a cloud may take up to {limits.CLOUD_BYTES >> 30} GB")
         points = np.load(cell, allow_pickle=False) if suffix == ".npy" else np.fromfile(cell, "<f8").reshape(-1, 3)
         if suffix == ".bin" and points.size > 30 and all(1e-6 < abs(x) < 1e4 for x in points.view("<f4").flat[:60:2]):
             raise ValueError("it seems to hold float32, but a .bin holds float64; save it as .npy")

@@ -2,18 +2,20 @@
 
 import io
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image, ImageOps
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field
 
+from hardneg.experiments import limits
 from hardneg.experiments.data.augment import augment_pair
 from hardneg.experiments.data.inputs import Inputs, Preview, Seeds, Side
 
-Size = PositiveInt | tuple[PositiveInt, PositiveInt]
+Pixels = Annotated[int, Field(ge=1, le=limits.PICTURE_SIDE)]
+Size = Pixels | tuple[Pixels, Pixels]
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Images(Inputs):
 
     size: Size = 32
     query_size: Size | None = None
-    shift: NonNegativeInt = 0
+    shift: Annotated[int, Field(ge=0, le=limits.PICTURE_SIDE // 8)] = 0
     augmentation: Literal["none", "photo", "panorama", "drone"] = "none"
 
     modality = "images"

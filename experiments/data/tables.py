@@ -15,6 +15,7 @@ import pandas as pd
 import pyarrow
 import pyarrow.parquet
 
+from hardneg.experiments import limits
 from hardneg.miners.errors import InputError, choices
 
 SEPARATORS = ",;\t"
@@ -40,10 +41,9 @@ def read_table(
     if suffix in (".xlsx", ".xls", ".ods"):
         raise InputError(f"{path} is a spreadsheet. Save it as CSV, in UTF-8.")
     try:
-        data = path.read_bytes()
-        data = gzip.decompress(data) if path.suffix.lower() == ".gz" else data
+        data = _bytes(path)
         if suffix == ".parquet":
-            table = _parquet(data)
+            table = _parquet(data, path)
         elif suffix in (".jsonl", ".ndjson", ".json"):
             table = _json_lines(data.decode("utf-8-sig"), path)
         else:
@@ -53,9 +53,12 @@ def read_table(
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
+    except UnicodeEncodeError as error:
+        raise InputError(f"{path} holds half of a character, in {error.object[: error.end][-40:]!a}.") from error
     except (OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
+    _refuse_shape(*table.shape, path)
     spelled = {_name(name): str(name).strip() for name in table.columns} | table.attrs
     table.columns = pd.Index([_name(name) for name in table.columns])
     table = table.loc[:, table.columns != ""]
@@ -74,6 +77,21 @@ def read_table(
     table = table.drop(columns=list(renames.values())).assign(**{k: table[v] for k, v in renames.items()})
     table.attrs["spelled"] = spelled | {ours: spelled[theirs] for ours, theirs in renames.items()}
     return table
+
+
+def _bytes(path: Path) -> bytes:
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+        parts, size = list[bytes](), path.stat().st_size
+        while max(size, len(parts) - 1 << 24) <= limits.TABLE_BYTES:
+            if not (part := file.read(1 << 24)):
+                return b"".join(parts)
+            parts.append(part)
+    raise InputError(f"{path} holds more than the limit of {limits.TABLE_BYTES >> 30} GB. Split it.")
+
+
+def _refuse_shape(rows: int, columns: int, path: Path) -> None:
+    if rows > limits.ROWS or columns > limits.COLUMNS:
+        raise InputError(f"{path} is past the limit of {limits.ROWS:,} rows and {limits.COLUMNS:,} columns.")
 
 
 def _name(header: Any) -> str:
@@ -116,6 +134,7 @@ def _delimited(text: str, known: set[str], path: Path) -> pd.DataFrame:
         header = next(reader)
         while not header[-1].strip():
             header.pop()
+        _refuse_shape(len(body) - 1, len(header), path)
         return pd.DataFrame(list(rows(len(header))), columns=header, dtype=str)
     except csv.Error as error:
         hint = "" if "cells" in str(error) else ". Look for a stray quotation mark at or above it"
@@ -140,10 +159,19 @@ def _json_lines(text: str, path: Path) -> pd.DataFrame:
     return table
 
 
-def _parquet(data: bytes) -> pd.DataFrame:
-    table = pyarrow.parquet.read_table(pyarrow.BufferReader(data))
+def _parquet(data: bytes, path: Path) -> pd.DataFrame:
+    file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
+    _refuse_shape(file.metadata.num_rows, len(file.schema_arrow), path)
+    table = file.read()
     names = [name for name in table.column_names if not name.startswith("__index_level")]
-    return pd.DataFrame({name: [_text(value) for value in table[name].to_pylist()] for name in names}, dtype=str)
+    return pd.DataFrame({name: _texts(table[name]) for name in names}, dtype=str)
+
+
+def _texts(column: Any) -> Any:
+    plain = pyarrow.types.is_integer, pyarrow.types.is_string, pyarrow.types.is_large_string
+    if any(test(column.type) for test in plain):
+        return column.cast(pyarrow.large_string()).to_pandas()
+    return [_text(value) for value in column.to_pylist()]
 
 
 def _text(value: Any) -> str:

@@ -12,7 +12,8 @@ from hardneg.miners import InputError, Relation
 from hardneg.miners.errors import choices
 
 PAIR = ["anchor_id", "candidate_id"]
-FIELDS = [*PAIR, "verdict", "reviewer", "role"]
+FIELDS = [*PAIR, "verdict", "reviewer", "role", "audit"]
+KEYS = {"p": "positive", "n": "negative", "u": "unknown"}  # as on the review page
 WORDS = {"verdict": ["positive", "negative", "unknown"], "role": ["model", "person", "adjudicator"]}
 CORPUS = "corpus:"  # begins the id of a candidate that is no row of the manifest
 
@@ -30,9 +31,11 @@ def read_lines(path: Path, table: pd.DataFrame) -> pd.DataFrame:
     for name in (*PAIR, "verdict"):
         if name not in table:
             raise InputError(f"{path} has no column {name!r}. {choices(name, table.columns)}")
-    table = table.assign(reviewer=table.get("reviewer", ""), role=table.get("role", "")).astype(str)
-    table = table.assign(verdict=table["verdict"].str.lower(), role=table["role"].str.lower().replace("", "person"))
-    table = table.loc[table["verdict"] != "", FIELDS]  # the rest are not reviewed yet
+    table = table.reindex(columns=FIELDS, fill_value="").astype(str)
+    table = table.assign(
+        verdict=table["verdict"].str.lower().replace(KEYS), role=table["role"].str.lower().replace("", "person")
+    )
+    table = table[table["verdict"] != ""]  # the rest are not reviewed yet
     for name, words in WORDS.items():
         _refuse(table, ~table[name].isin(words), path, f"{name} must be one of {', '.join(words)}.")
     itself = (table[PAIR[0]] == table[PAIR[1]]) & (table["verdict"] == "negative")
@@ -41,11 +44,16 @@ def read_lines(path: Path, table: pd.DataFrame) -> pd.DataFrame:
 
 
 def with_known_ids(lines: pd.DataFrame, path: Path, ids: Collection[str], source: str) -> pd.DataFrame:
-    """Takes off the apostrophe that kept an id from running as a formula."""
+    """Takes off the apostrophe that kept an id from running as a formula.
+
+    An audit has checked the ids of the lines that it wrote, so their rows may since have left the manifest.
+    """
     for name in PAIR:
         plain = unescaped(lines[name])
         lines = lines.assign(**{name: plain.where(plain.isin(ids), lines[name])})
         known = lines[name].isin(ids) | lines[name].str.startswith(CORPUS)
+        if "audit" in lines and known.any():
+            known |= lines["audit"] != ""
         _refuse(lines, ~known, path, f"{source} has no row with this {name}.")
     return lines
 

@@ -8,9 +8,8 @@ from typing import Any, get_args
 from hardneg.experiments.data import built_in
 from hardneg.experiments.mining import formats
 from hardneg.miners import Metric, Selection
-from hardneg.miners.errors import InputError, choices
+from hardneg.miners.errors import InputError, refuse_unknown
 from hardneg.miners.search import Method
-from hardneg.miners.search.approximate import refuse_unknown
 
 PATHS = ("manifest", "queries", "references", "corpus", "corpus_vectors", "verdicts", "model")
 
@@ -40,11 +39,10 @@ class Order:
     scores: bool = False
 
     def __post_init__(self) -> None:
-        named = {"metric": get_args(Metric), "format": formats.WRITERS, "input_format": formats.INPUTS}
-        for name, known in named.items():
-            if (value := getattr(self, name)) is not None and value not in known:
-                raise InputError(f"Unknown --{name.replace('_', '-')} {value!r}. {choices(value, known)}")
-        refuse_unknown(self.index)
+        named = {"metric": get_args(Metric), "index": get_args(Method), "format": formats.WRITERS}
+        for name, known in (named | {"input_format": formats.INPUTS}).items():
+            if (value := getattr(self, name)) is not None:
+                refuse_unknown(f"--{name.replace('_', '-')}", value, known)
         if bool(self.model) == bool(self.queries):
             raise InputError("Give either --queries with a .npy file, or --model with a run's folder or a hub name.")
         if self.model and (self.references or self.corpus_vectors):

@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from hardneg.experiments import trained
+from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.verdicts import by_row, read_verdicts
 from hardneg.experiments.data.views import Progress
 from hardneg.experiments.mining import vectors
 from hardneg.experiments.mining.order import Order
 from hardneg.experiments.mining.source import Source
 from hardneg.experiments.recipe import Data
-from hardneg.experiments.runs import Run
-from hardneg.experiments.storage import Storage
-from hardneg.miners import Embeddings, InputError, Relations
+from hardneg.miners import NEGATIVE, Embeddings, InputError, Relation, Relations
 
 CACHE = "hardneg-cache"  # beside the output
 
@@ -45,8 +45,8 @@ class Problem:
         """Settled `verdicts` stand in for the order's file. `check` may refuse the rows before they are embedded."""
         made = vectors.provenance(order.queries) if order.queries else {}
         model = trained.load_model(order.model, order.query_prompt, order.document_prompt) if order.model else None
-        run = _run_at(order.model or made.get("run"))
-        own = run.recipe().data if run else Data()
+        run = trained.run_at(order.model) if order.model else None
+        own = run.recipe().data if run else Data(**made.get("data", {}))
         given: dict[str, Any] = {
             name: getattr(order, name) for name in ("holdout", "positive_within", "negative_beyond")
         }
@@ -57,12 +57,15 @@ class Problem:
         data = source.data
         if data.manifest.places is None and (order.positive_within or order.negative_beyond):
             raise InputError(f"A radius is given, but {order.manifest} has no positions.")
-        if run:
-            source.refuse_seen(run, settings)
+        if run or made.get("trained_on"):
+            seen = run.splits().query("split == 'train'") if run else pd.DataFrame(made["trained_on"])
+            source.refuse_seen(seen, str(run or made["model"]), settings)
         if order.verdicts and verdicts is None:
             verdicts = read_verdicts(Path(order.verdicts), data.manifest, data.references is not None)
         rules = {name: getattr(settings, name) for name in ("positive_within", "negative_beyond")}
-        relations = data.relations(verdicts=None if verdicts is None else by_row(verdicts, data.manifest), **rules)
+        relations = data.relations(
+            verdicts=None if verdicts is None else _over_copies(by_row(verdicts, data.manifest), data), **rules
+        )
         check(source)
 
         hashes = {"data": data.digest(source.inputs)}
@@ -77,5 +80,12 @@ class Problem:
         return cls(order, source, relations, Embeddings(views[0], views[-1], metric), verdicts, hashes)
 
 
-def _run_at(name: str | None) -> Run | None:
-    return run if name and (run := Run(Storage(name))).resumable else None
+def _over_copies(verdicts: dict[tuple[int, int], Relation], data: Dataset) -> dict[tuple[int, int], Relation]:
+    """A trainer sees contents, so a candidate that is barred for one row is barred for all with the same query."""
+    barred = {pair: verdict for pair, verdict in verdicts.items() if verdict != NEGATIVE}
+    barred |= {} if data.references else {(j, i): verdict for (i, j), verdict in barred.items()}
+    content = data.queries.content
+    rows = np.flatnonzero(np.isin(content, [content[i] for i, _ in barred]) & data.queries.present)
+    copies = pd.Series(rows).groupby(content[rows]).agg(list)
+    spread = {(k, j): verdict for (i, j), verdict in barred.items() for k in copies.get(content[i], ())}
+    return spread | verdicts

@@ -1,5 +1,6 @@
 """The rows that `mine` works on: the manifest, the negatives that it already lists, and an extra corpus."""
 
+import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,10 @@ from hardneg.experiments.data.inputs import SIDES, Inputs, Texts
 from hardneg.experiments.data.manifest import COLUMNS, Manifest
 from hardneg.experiments.data.tables import read_table
 from hardneg.experiments.data.verdicts import CORPUS
-from hardneg.experiments.data.views import Progress, names_files, read_view
+from hardneg.experiments.data.views import ABSENT, Progress, names_files, read_view
 from hardneg.experiments.mining import formats
 from hardneg.experiments.mining.order import Order
 from hardneg.experiments.recipe import Data
-from hardneg.experiments.runs import Run
 from hardneg.miners import InputError
 
 DOCUMENTS = ("reference", "text", "document", "passage", "positive", "answer", "query")  # a corpus's column
@@ -58,8 +58,8 @@ class Source:
             manifest = Manifest.checked(order.manifest, converted.table)
             splits.refuse_leaks(manifest, settings, "--holdout")
             sides = SIDES[: 2 if order.references or (order.model and "reference" in manifest) else 1]
-            if order.model:
-                manifest.column("query")
+            if order.model and "query" not in manifest:
+                raise InputError(f"{order.manifest} has no column 'query'. Name yours with --column query=NAME.")
             inputs = inputs or (Undecoded() if names_files(manifest, sides[-1]) else Texts())
             own = len(manifest)
             manifest = _extended(manifest, order, converted.spare if order.model else [], sides[-1], inputs.files)
@@ -68,9 +68,9 @@ class Source:
             data = Dataset(manifest, views[0], views[1] if views[1:] else None)
         return cls(data, inputs, converted, own, *_roles(data, own, settings))
 
-    def refuse_seen(self, run: Run, settings: Data) -> None:
-        """A model that was trained on held-out rows would pass on what it knows of them."""
-        trained, manifest = run.splits().query("split == 'train'"), self.data.manifest
+    def refuse_seen(self, trained: pd.DataFrame, model: str, settings: Data) -> None:
+        """A model that was trained on held-out rows would pass on what it knows of them. `trained` are its rows."""
+        manifest = self.data.manifest
         table = manifest.table[self.held_out].assign(content=self.data.queries.content[self.held_out])
         table = table[(table["role"] != "gallery") & (table.index < self.own)]
         unit = splits.held_out_unit(manifest, settings)
@@ -82,19 +82,21 @@ class Source:
                 what = f"the label {table['label'][rows[0]]!r} of this row" if names == ["label"] else "this row"
                 raise manifest.error(
                     rows[0],
-                    f"{run} was trained on {what}, which is held out here ({len(rows):,} such rows). "
+                    f"{model} was trained on {what}, which is held out here ({len(rows):,} such rows). "
                     "Mine with a model that has seen training rows only.",
                 )
 
 
 def _extended(manifest: Manifest, order: Order, spare: list[str], side: str, files: bool) -> Manifest:
     """The manifest with further candidates. A column that they lack says nothing about them."""
-    parts = [pd.DataFrame({"id": [f"{CORPUS}listed-{n}" for n in range(len(spare))], side: spare})] if spare else []
+    parts = [pd.DataFrame({"id": _content_ids(pd.Series(spare), f"{CORPUS}listed-"), side: spare})] if spare else []
     if order.corpus:
         path = Path(order.corpus)
         table = read_table(path, COLUMNS, other_names=[*DOCUMENTS, "_id"])
-        table = Manifest.checked(order.corpus, table.rename(columns={} if "id" in table else {"_id": "id"})).table
+        corpus = Manifest.checked(order.corpus, table.rename(columns={} if "id" in table else {"_id": "id"}))
+        table = corpus.table
         if name := next((name for name in DOCUMENTS if name in table), None):
+            table = table if corpus.has_ids else table.assign(id=_content_ids(table[name], ""))
             cells = table[name].map(lambda cell: cell and str(path.absolute().parent / cell)) if files else table[name]
             table = table.drop(columns=list(SIDES), errors="ignore").assign(**{side: cells})
         elif side in manifest:
@@ -114,12 +116,19 @@ def _extended(manifest: Manifest, order: Order, spare: list[str], side: str, fil
     return replace(Manifest.checked(manifest.source, table), has_ids=manifest.has_ids)
 
 
+def _content_ids(cells: pd.Series, prefix: str) -> pd.Series:
+    """Ids that stay with an item wherever it moves in its file, as verdicts need."""
+    ids = cells.map(lambda cell: prefix + hashlib.sha256(cell.encode()).hexdigest()[:12])
+    return ids + ids.groupby(ids).cumcount().map(lambda copy: f"#{copy + 1}" if copy else "")
+
+
 def _roles(data: Dataset, own: int, settings: Data) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     manifest, last = data.manifest, data.views[-1]
     held_out = manifest.column("split") != "train" if "split" in manifest else np.zeros(len(data), bool)
     if own < len(data):  # a corpus often holds the held-out rows' items too
         extra, unit = np.arange(len(data)) >= own, splits.held_out_unit(manifest, settings)
-        theirs = np.setdiff1d(last.content[held_out & last.present], last.content[~held_out & ~extra])
+        contents = np.stack([view.content for view in data.views])
+        theirs = np.setdiff1d(contents[:, held_out], np.append(contents[:, ~held_out & ~extra], ABSENT))
         twins = (
             splits.twins(manifest, unit, np.flatnonzero(extra), np.flatnonzero(held_out), settings.positive_within) >= 0
         )

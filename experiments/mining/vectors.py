@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hardneg.experiments import trained
+from hardneg.experiments import limits, trained
 from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.views import Progress, View
 from hardneg.experiments.mining.source import Source
@@ -80,6 +80,8 @@ def mapped(path: Path) -> np.ndarray:
         raise InputError(f"{path} is not a whole .npy file of numbers. Write it with numpy.save.") from error
     if array.ndim != 2 or not array.size or array.dtype.kind not in "fiu":
         raise InputError(f"{path} must hold one vector of numbers per row, not {array.dtype} of shape {array.shape}.")
+    if array.shape[1] > limits.WIDTH:
+        raise InputError(f"{path} has vectors of {array.shape[1]:,} numbers, and the limit is {limits.WIDTH:,}.")
     return array
 
 

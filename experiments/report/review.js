@@ -60,12 +60,13 @@ function answer(verdict) {
   move(at + 1 < pairs.length || firstOpen() < 0 ? 1 : firstOpen() - at);
 }
 
-// A new name starts its own answers, but takes over those that were given without a name.
+// A new name takes over answers that were never exported, and otherwise starts its own.
 function rename() {
   const name = byId("reviewer").value.trim();
-  for (const pair of reviewer === "" && name !== "" ? pairs.filter(verdictOf) : []) {
-    if (!recall(`${name}/${pair.pair}`)) keep(`${name}/${pair.pair}`, verdictOf(pair));
-    keep(`/${pair.pair}`, "");
+  const moves = !recall(`${reviewer}/exported`) && !pairs.some((pair) => recall(`${name}/${pair.pair}`));
+  for (const pair of moves ? pairs.filter(verdictOf) : []) {
+    keep(`${name}/${pair.pair}`, verdictOf(pair));
+    keep(`${reviewer}/${pair.pair}`, "");
   }
   keep("reviewer", (reviewer = name));
   at = firstOpen() < 0 ? at : firstOpen();
@@ -88,6 +89,7 @@ function exportVerdicts() {
   link.href = URL.createObjectURL(new Blob([text], { type: "text/csv" }));
   link.download = `verdicts-${name.replace(/[^\p{L}\p{N}-]/gu, "_")}.csv`;
   link.click();
+  keep(`${reviewer}/exported`, "yes");
 }
 
 const KEYS = { p: "positive", n: "negative", u: "unknown", arrowleft: "previous", arrowright: "next", e: "export" };

@@ -1,9 +1,11 @@
 """A run's report."""
 
 import base64
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
+from hardneg.experiments import runs
 from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.inputs import Inputs, Preview
 from hardneg.experiments.data.views import View
@@ -12,7 +14,7 @@ from hardneg.experiments.job import Job
 from hardneg.experiments.overrides import to_yaml
 from hardneg.experiments.report import label, page
 from hardneg.experiments.report.charts import Axis, Chart, Point
-from hardneg.experiments.training.checkpoints import state_of
+from hardneg.experiments.training.checkpoints import final_state
 from hardneg.experiments.training.stopwatch import PHASES
 
 CHARTS = {
@@ -27,9 +29,19 @@ CHARTS = {
 MOST_ROWS = 50  # of one slice's table
 
 
+def conclude(
+    job: Job, outcome: dict[str, Any], before_the_end: Callable[[dict[str, Any]], None] = lambda _: None
+) -> dict[str, Any]:
+    """Write the report of what the loop returned, and then the result, which marks the run as finished."""
+    result: dict[str, Any] = {"format": runs.FORMAT} | outcome
+    job.run.storage.write(runs.REPORT, render(job, result.pop("figures"), result))
+    before_the_end(result)
+    job.run.storage.write(runs.RESULT, runs.to_json(result))
+    return result
+
+
 def render(job: Job, figures: list[Figure], result: dict[str, Any]) -> bytes:
-    state = state_of(job.run)
-    assert state is not None
+    state = final_state(job.run)
     history, train, inputs = state.history, job.data.split("train"), job.recipe.build("inputs")
     epochs, switches = (
         Axis.over([1, len(history)], whole=True),

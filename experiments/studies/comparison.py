@@ -12,7 +12,7 @@ from hardneg.experiments.overrides import Layer, Request, parse_overrides
 from hardneg.experiments.recipe import Recipe, flatten
 from hardneg.experiments.studies.ledger import Ledger
 from hardneg.experiments.studies.sweep import FIXED, SWEPT_DATA
-from hardneg.experiments.training.checkpoints import state_of
+from hardneg.experiments.training.checkpoints import final_state
 from hardneg.experiments.training.stopwatch import PHASES
 from hardneg.miners import InputError
 
@@ -65,8 +65,8 @@ class Comparison:
         """Of the runs that ended well, by variant and seed."""
         found: dict[str, dict[int, History]] = {name: {} for name in self.arms}
         for trial in ledger.trials:
-            if trial.status == "done" and (state := state_of(ledger.run_of(trial))):
-                found[trial.settings["variant"]][trial.settings["seed"]] = state.history
+            if trial.status == "done":
+                found[trial.settings["variant"]][trial.settings["seed"]] = final_state(ledger.run_of(trial)).history
         if not found[BASELINE]:
             raise InputError(f"Every run of the baseline failed: {ledger.trials[0].error}")
         return found

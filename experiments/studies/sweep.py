@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import Field, ValidationError
 
 from hardneg.experiments import parts
-from hardneg.experiments.overrides import Layer, Request, parse_overrides, parse_yaml
+from hardneg.experiments.overrides import Layer, Request, parse_overrides, read_yaml
 from hardneg.experiments.recipe import Recipe, Section, flatten
 from hardneg.experiments.studies import space as spaces
 from hardneg.experiments.studies.ledger import Ledger
@@ -50,7 +50,7 @@ class Sweep:
         path = SWEEPS.get(source) or Path(source).expanduser()
         if not path.is_file():
             raise InputError(f"{source!r} is neither a file nor a built-in sweep. {choices(source, SWEEPS)}")
-        given = parse_yaml(path.read_bytes(), str(path))
+        given = read_yaml(path)
         if not isinstance(given, dict):
             raise InputError(f"{path} must hold a sweep: a recipe, and a space.")
         given["space"] = _dotted(given.get("space"))

@@ -35,28 +35,29 @@ class Trainer:
     def run(self) -> dict[str, Any]:
         """Train from the newest checkpoint to the end, and score the best weights. A sweep's trial has no result."""
         state, first = self.restore(), self.job.first_epoch()
-        mining = Mining(self.planner, self.runtime, state.neighbours)
+        mining = Mining(self.planner, self.runtime, self.model, self.steps.data, state)
         for number in range(state.epoch + 1, self.recipe.epochs + 1):
             if self.job.purpose == "sweep" and self.peers.leaders(self.job.run.stopped):
                 break
             epoch, watch = replace(first, number=number, batch_size=state.batch_size), Stopwatch()
             if self.planner.refreshes(number):
-                state.neighbours = mining.refresh(epoch, self.model, self.steps.data, watch)
+                state.neighbours = mining.refresh(epoch, watch)
                 steps = sum(record["metrics"]["train/steps"] for record in state.history)
                 state.mined_after = {"epoch": state.epoch, "step": steps}
             batches = mining.plan(epoch, watch)
             mined = None if state.neighbours is None else self.planner.in_use(number, state.neighbours)
             examples = Examples(len(epoch.relations), mined)
             with watch.timing("training"):
-                statistics = self.steps.take(epoch, batches, examples)
+                statistics = self.steps.take(epoch, batches, examples, mining.memory)
             with watch.timing("validation"):
                 metrics = self.evaluator.score(self.job.data, "val", self.embed).mean()
 
             state.epoch, state.examples = number, examples.added_to(state.examples, number, self.planner.stage(number))
             if self.recipe.growth:
                 state.batch_size = self.recipe.growth.next(state.batch_size, statistics["active"])
+            state.memory = mining.memory.whole() if mining.memory and number < self.recipe.epochs else None
             found: Metrics = {} if mined is None else {"rows_without_negatives": int((mined[:, 0] < 0).sum())}
-            self.save(state, train=statistics, val=metrics, mining=found, seconds=watch.seconds)
+            self.save(state, train=statistics, val=metrics, mining=found | mining.measured, seconds=watch.seconds)
         return {} if self.job.purpose == "sweep" else self.conclude(state)
 
     def restore(self) -> State:

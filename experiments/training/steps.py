@@ -15,6 +15,7 @@ from hardneg.experiments.data.inputs import Seeds
 from hardneg.experiments.data.views import Progress
 from hardneg.experiments.training.examples import Examples
 from hardneg.experiments.training.feed import feed
+from hardneg.experiments.training.memory import Memory
 from hardneg.experiments.training.model import Model, refuse_nan
 from hardneg.experiments.training.optimizer import Optimizer, rate_at
 from hardneg.miners import Epoch, InputError
@@ -32,7 +33,9 @@ class Steps:
     data: Dataset
     progress: Progress
 
-    def take(self, epoch: Epoch, batches: list[np.ndarray], examples: Examples) -> dict[str, float]:
+    def take(
+        self, epoch: Epoch, batches: list[np.ndarray], examples: Examples, memory: Memory | None
+    ) -> dict[str, float]:
         """One step for each batch. Returns the objective's statistics, averaged over the epoch's anchors."""
         model, recipe = self.model.train(), self.model.recipe
         unchecked: dict[int, Tensor] = {}
@@ -55,6 +58,8 @@ class Steps:
             for name, value in ({"loss": loss.value} | loss.statistics).items():
                 sums[name] += value.detach() * loss.anchors
             examples.see(rows, embeddings[0], embeddings[-1], relations, model.objective.metric)
+            if memory:
+                memory.see(rows, embeddings)
             self.progress(f"epoch {epoch.number} of {recipe.epochs}", step + 1, len(batches))
 
         if not (anchors := float(sums.pop("anchors", 0))):

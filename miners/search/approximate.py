@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 import torch
 
-from hardneg.miners.errors import InputError, choices
+from hardneg.miners.errors import refuse_unknown
 from hardneg.miners.search.exact import Found, Index, best_first
 from hardneg.miners.search.vectors import BLOCK, Metric, Vectors, score_pairs
 
@@ -27,6 +27,7 @@ class Approximate(Index):
     ) -> None:
         import faiss
 
+        refuse_unknown("method", method, ("ivf", "hnsw"))
         super().__init__(references, metric, groups, "cpu")
         assert self._whole
         self.references, self.effort, self.method = self._whole.references, effort, method
@@ -79,15 +80,10 @@ class Approximate(Index):
 
 
 def build_index(references: Any, metric: Metric, groups: Any, method: Method, device: Any = None) -> Index:
-    refuse_unknown(method)
+    refuse_unknown("index", method, get_args(Method))
     if method == "exact" or len(references) < FEWEST:
         return Index(references, metric, groups, device)
     return Approximate(references, metric, groups, method)
-
-
-def refuse_unknown(method: str) -> None:
-    if method not in get_args(Method):
-        raise InputError(f"Unknown index {method!r}. {choices(str(method), get_args(Method))}")
 
 
 def recall(found: np.ndarray, exact: np.ndarray) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hardneg.miners.errors import InputError, choices
+from hardneg.miners.errors import InputError, refuse_unknown
 from hardneg.miners.search.dense import Dense
 from hardneg.miners.search.frame import Frame
 from hardneg.miners.search.tiles import Tiles
@@ -88,8 +88,7 @@ class Index:
     def __init__(
         self, references: Any, metric: Metric = "cosine", groups: Any = None, device: torch.device | str | None = None
     ) -> None:
-        if metric not in get_args(Metric):
-            raise InputError(f"Unknown metric {metric!r}. {choices(str(metric), get_args(Metric))}")
+        refuse_unknown("metric", metric, get_args(Metric))
         self.rows, self.metric = as_matrix(references, "references"), metric
         self.device = torch.device(device or self.rows.device)
         self.groups = self._column(groups, len(self), "groups", torch.int32)

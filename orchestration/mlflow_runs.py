@@ -1,0 +1,78 @@
+"""Writes to MLflow. Each call may be repeated: no run and no point is ever logged twice."""
+
+import os
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from hardneg.experiments import runs
+from hardneg.experiments.storage import Storage
+from hardneg.miners import InputError
+from hardneg.orchestration import privacy
+from hardneg.orchestration.tracking_store import TrackingStore
+
+RUN_TAG = "hardneg.run"  # the folder's id, by which a resume finds its run again
+
+
+class MlflowRuns:
+    """Runs are known by their folders' ids. What they already hold is read once, so make a new one after a failure."""
+
+    def __init__(self, store: TrackingStore, folder: Storage) -> None:
+        privacy.silence_mlflow()
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
+        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+        os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
+        import mlflow
+
+        self.folder, self.entities = folder, mlflow.entities
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "hardneg"
+        with store.opening():
+            self.client = mlflow.MlflowClient(store.uri)
+            if self.client.get_experiment_by_name(name) is None:
+                kind = {"mlflow.experimentKind": "custom_model_development"}  # the UI's pages for training
+                self.client.create_experiment(name, store.artifacts and (store.artifacts / name).as_uri(), kind)
+            experiment = self.client.get_experiment_by_name(name)
+        if experiment.lifecycle_stage != "active":
+            raise InputError(f"Its experiment {name!r} is deleted. Restore it, or set MLFLOW_EXPERIMENT_NAME.")
+        self.experiment, self._runs = experiment.experiment_id, dict[str, Any]()
+
+    def open(self, key: str, name: str, parameters: dict[str, str], tags: dict[str, str], parent: str | None) -> None:
+        run = self._run(key, name)
+        tags = tags | ({"mlflow.parentRunId": self._run(parent).info.run_id} if parent else {})
+        new = [self.entities.Param(name, text) for name, text in parameters.items() if name not in run.data.params]
+        self.client.log_batch(run.info.run_id, params=new, tags=[self.entities.RunTag(*tag) for tag in tags.items()])
+        self.client.update_run(run.info.run_id, "RUNNING")
+
+    def epoch(self, key: str, number: int, metrics: dict[str, float]) -> None:
+        if number > self._run(key).data.metrics.get("epoch", 0):
+            self._log(key, metrics | {"epoch": number}, number)
+
+    def once(self, key: str, step: int, metrics: dict[str, float]) -> None:
+        self._log(
+            key, {name: value for name, value in metrics.items() if name not in self._run(key).data.metrics}, step
+        )
+
+    def files(self, key: str, inside: str, names: list[str], result: dict[str, Any]) -> None:
+        with TemporaryDirectory() as scratch:
+            for name in names:
+                (Path(scratch) / name).write_bytes(self.folder.read(f"{inside}/{name}".lstrip("/")))
+            (Path(scratch) / runs.RESULT).write_bytes(runs.to_json(result))
+            self.client.log_artifacts(self._run(key).info.run_id, scratch)
+
+    def end(self, key: str, status: str, tags: dict[str, str]) -> None:
+        for name, value in tags.items():
+            self.client.set_tag(self._run(key).info.run_id, name, value)
+        self.client.set_terminated(self._run(key).info.run_id, status)
+
+    def _run(self, key: str, name: str | None = None) -> Any:
+        if key not in self._runs:
+            found = self.client.search_runs([self.experiment], f"tags.`{RUN_TAG}` = '{key}'")
+            self._runs[key] = found[0] if found else self.client.create_run(self.experiment, None, {RUN_TAG: key}, name)
+        return self._runs[key]
+
+    def _log(self, key: str, metrics: dict[str, float], step: int) -> None:
+        run, now = self._run(key), int(time.time() * 1000)
+        self.client.log_batch(run.info.run_id, [self.entities.Metric(*pair, now, step) for pair in metrics.items()])
+        run.data.metrics.update(metrics)
