@@ -48,7 +48,7 @@ def assignment(size: int) -> None:
         return lap.lapjv(-scores)[1]
 
     theirs = timed(dense, 1)
-    ours = timed(lambda: assign(Embeddings(queries, references), Relations(size, two_views=True))[:, 0], 2)
+    ours = timed(lambda: assign(Embeddings(queries, references), Relations(size, two_views=True))[:, 0], 4)
     gap = 1 - (queries * references[ours[1]]).sum(dtype=float) / (queries * references[theirs[1]]).sum(dtype=float)
     assert ours[1].min() >= 0
     row(f"assignment, N = {size:,} (total {gap:.3%} below lapjv's)", theirs[0], ours[0])

@@ -17,6 +17,7 @@ from hardneg.miners.errors import InputError, choices
 
 RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
 PATHS = ("data.manifest", "data.verdicts")
+DSS_ONLY = {"planner.k", "planner.warmup"}
 FREE_ON_RESUME = ("hardware.", *PATHS)
 
 Layer = dict[str, Any]  # settings by dotted key
@@ -38,7 +39,16 @@ class Request:
         return Request(self.base, [*self.layers, _anchored(layer, folder)])
 
     def recipe(self) -> Recipe:
-        return Recipe.resolve(apply({}, *_built_in_layers(self.base), *self.layers))
+        base = apply({"planner": dict(Recipe.model_fields["planner"].default)}, *_built_in_layers(self.base))
+        dss, layers = flatten({"planner": {"use": "dss"} | base.pop("if_dss", {})}), list(self.layers)
+        # Where the graph planner is the default, naming DSS or a key of its own selects the recipe's tuned DSS.
+        for at, layer in enumerate(layers if base["planner"]["use"] == "graph" else ()):
+            use = layer.get("planner.use", layer.get("planner"))
+            if use == "dss" or (use is None and DSS_ONLY & set(layer)):
+                layers.insert(at if use else 0, dss)
+            if len(layers) > len(self.layers) or use:
+                break
+        return Recipe.resolve(apply(base, *layers))
 
     def resume(self, stored: Recipe, folder: str) -> Recipe:
         """The stored recipe, if no given key differs from it, with the keys that may change."""

@@ -75,7 +75,7 @@ class Recipe(Section):
     encoder: Part = {"use": "small"}
     shared_encoder: bool = True
     objective: Part = {"use": "infonce"}
-    planner: Part = {"use": "dss"}
+    planner: Part = {"use": "graph"}
     evaluator: Part = {"use": "retrieval"}
     growth: Growth | None = None
     optimizer: Optimizer = Optimizer()

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import embedding, normalize
 
 from hardneg.miners.gallery import Gallery
-from hardneg.miners.neighbours import Ranking, first_negatives
+from hardneg.miners.neighbours import Neighbours, Ranking, first_negatives
 from hardneg.miners.planners import Embeddings
 
 PAIRS_AT_ONCE = 1 << 21
@@ -45,8 +45,19 @@ class Scorer:
 
     def pairs(self, rows: np.ndarray, columns: np.ndarray) -> Tensor:
         """Each row's query against its own list of references."""
-        queries, references = self.queries[rows, None], self.references[columns]
-        return (references * queries).sum(2) if self.squares is None else -(references - queries).norm(dim=2)
+        at = torch.as_tensor(columns % len(self.references), device=self.references.device)
+        queries, references = self.queries[rows, None], embedding(at, self.references)
+        return references.mul_(queries).sum(2) if self.squares is None else -references.sub_(queries).norm(dim=2)
+
+
+def search_less(
+    scorer: Scorer, costs: Tensor, rows: np.ndarray, k: int, gallery: Gallery
+) -> tuple[np.ndarray, np.ndarray]:
+    """The best negatives by product less each column's cost, which is a product too, and so can be screened."""
+    references = torch.cat([scorer.references[gallery.rows], -costs[gallery.rows, None]], dim=1)
+    queries = torch.cat([scorer.queries[rows], references.new_ones(len(rows), 1)], dim=1)
+    found = Neighbours(gallery, references, "dot").search(rows, queries, k)[0]
+    return gallery.rows_of(found.columns), found.scores
 
 
 def best_negatives(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hardneg.miners.adjusted import Scorer, best_negatives
+from hardneg.miners.adjusted import Scorer, best_negatives, search_less
 from hardneg.miners.auction import Lists, auction
 from hardneg.miners.errors import InputError
 from hardneg.miners.gallery import Gallery
@@ -33,7 +33,7 @@ def assign(table: Embeddings, relations: Relations, noise: float = 0.0, rounds: 
     [1, 0, 3, 2]
     """
     problem = _Problem(table, relations, noise, seed)
-    return problem.solve(problem.candidates(np.arange(len(relations))), rounds)
+    return problem.solve(rounds, *problem.candidates(np.arange(len(relations))))
 
 
 def noise_at(progress: float) -> float:
@@ -73,12 +73,12 @@ class Assignment(Planner):
         return (epoch - 1) % self.refresh_every == 0
 
     def search(self, epoch: Epoch, table: Embeddings, rows: np.ndarray) -> np.ndarray:
-        return self._problem(epoch, table).candidates(rows)
+        return self._problem(epoch, table).candidates(rows)[0]
 
     def settle(self, epoch: Epoch, table: Embeddings, lists: np.ndarray) -> np.ndarray:
         """A column for each epoch until the next refresh."""
         rounds = min(self.refresh_every, (epoch.of or 2**31) - epoch.number + 1)
-        return self._problem(epoch, table).solve(lists, rounds)
+        return self._problem(epoch, table).solve(rounds, lists)
 
     def passes(self, relations: Relations) -> int:
         return 2 if relations.two_views else 4
@@ -123,6 +123,7 @@ class _Problem:
         # Each column is used once, so its mean can be taken off. Otherwise every row would list the same hubs.
         self.means, spread = sums.sum(0) / min(size, SAMPLE), float(highs.max() - lows.min())
         unit = 1.0 if table.metric == "cosine" else spread or 1.0
+        self.screened = not noise and table.metric != "euclidean"
         noise += TIE_BREAK
         self.weights = 1 / unit / (1 + noise), noise / (1 + noise) / 2**32
         self.span = (spread / unit + noise) / (1 + noise)
@@ -131,15 +132,25 @@ class _Problem:
         self.row_words, self.column_words = words[0] | 1, words[1]
         self.playing = np.full(size, relations.two_views) | (sample_positives(relations, 1, rng)[:, 0] >= 0)
 
-    def candidates(self, rows: np.ndarray) -> np.ndarray:
-        lists = self._search(rows, np.zeros(len(self.relations)), 0, np.empty((len(self.relations), 0), int))[0]
-        return np.where(self.playing[rows, None], lists, -1)
+    def candidates(self, rows: np.ndarray) -> Lists:
+        if self.screened:
+            gallery = Gallery(self.relations, np.flatnonzero(self.playing))
+            lists, values = search_less(self.scorer, self.means, rows, CANDIDATES, gallery)
+            values *= self.weights[0]
+        else:
+            lists, values = self._search(
+                rows, np.zeros(len(self.relations)), 0, np.empty((len(self.relations), 0), int)
+            )
+        return np.where(self.playing[rows, None], lists, -1), values
 
-    def solve(self, lists: np.ndarray, rounds: int) -> np.ndarray:
+    def solve(self, rounds: int, lists: np.ndarray, values: np.ndarray | None = None) -> np.ndarray:
         rows, lists = np.arange(len(lists)), np.array(lists)
-        blocks = np.array_split(rows, 1 + len(rows) // 64)
-        pieces = [self._values(self.scorer.pairs(b, lists[b]), b, lists[b]) for b in blocks]
-        values = np.where(lists >= 0, torch.cat(pieces).cpu().numpy(), -np.inf)
+        if values is None:
+            blocks = np.array_split(rows, 1 + len(rows) // 64)
+            values = (
+                torch.cat([self._values(self.scorer.pairs(b, lists[b]), b, lists[b]) for b in blocks]).cpu().numpy()
+            )
+        values = np.where(lists >= 0, values, -np.inf)
         beyond, used = values[:, -1].copy(), np.empty((len(rows), 0), np.int64)
         for _ in range(rounds):
             matches = auction((lists, values), beyond, partial(self._search, used=used), len(rows), self.span)

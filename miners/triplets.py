@@ -4,6 +4,7 @@
 `embeddings` and the other two index `references`. Distances are Euclidean, and nothing is normalised unasked.
 """
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -38,16 +39,14 @@ def hardest_for_each(embeddings: Tensor, block: Tensor, references: Tensor | Non
     A squared distance times its relation, read as an integer, is largest at the farthest positive and smallest
     at the nearest negative.
     """
-    left, right = _factors(embeddings, references)
-    step = max(1, CACHED // len(block)) if left.is_cpu else len(block)
-    bits, found = torch.int64 if left.dtype == torch.float64 else torch.int32, []
-    with full_precision(left):
-        for rows, signs in zip(left.split(step), block.split(step), strict=True):
-            keys = (rows @ right.T).clamp_(min=1e-30).mul_(signs).view(bits)
-            if keys.is_cpu:  # numpy does this several times faster
-                found.append(torch.from_numpy(np.stack([keys.numpy().argmax(1), keys.numpy().argmin(1)], axis=1)))
-            else:
-                found.append(torch.stack([keys.argmax(1), keys.argmin(1)], dim=1))
+    step = max(1, CACHED // len(block)) if block.is_cpu else len(block)
+    found = []
+    for squares, signs in zip(_squared_distances(embeddings, references, step), block.split(step), strict=True):
+        keys = squares.mul_(signs).view(torch.int64 if squares.dtype == torch.float64 else torch.int32)
+        if keys.is_cpu:  # numpy does this several times faster
+            found.append(torch.from_numpy(np.stack([keys.numpy().argmax(1), keys.numpy().argmin(1)], axis=1)))
+        else:
+            found.append(torch.stack([keys.argmax(1), keys.argmin(1)], dim=1))
     chosen = torch.cat(found)
     kinds = block.gather(1, chosen)
     return kinds[:, 0] - kinds[:, 1] == POSITIVE - NEGATIVE, chosen[:, 0], chosen[:, 1]
@@ -69,9 +68,8 @@ def semi_hard(
     refuse_empty_band(margin)
     if per_pair < 1:
         raise InputError(f"per_pair must be at least 1, not {per_pair}.")
-    block, (left, right) = relation_block(relations, embeddings, references), _factors(embeddings, references)
-    with full_precision(left):
-        distances = (left @ right.T).clamp_(min=0).sqrt_()
+    block = relation_block(relations, embeddings, references)
+    distances = next(_squared_distances(embeddings, references, len(block))).sqrt_()
     ranked, order = distances.masked_fill(block != NEGATIVE, torch.inf).sort(dim=1, stable=True)
     anchors, positives = (block == POSITIVE).nonzero(as_tuple=True)
     # Each anchor's positives, packed to the left, are looked up in its ranked negatives.
@@ -142,14 +140,18 @@ def _of_anchors(anchors: Tensor, positives: Tensor, negatives: Tensor) -> Triple
     return rows, positives[rows], negatives[rows]
 
 
-def _factors(embeddings: Tensor, references: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Their product is the squared distances. They are centred, so that far-off points keep their precision."""
+def _squared_distances(embeddings: Tensor, references: Tensor | None, step: int) -> Iterator[Tensor]:
+    """`step` rows at a time, and never quite 0. They are centred, so that far-off points keep their precision."""
     kind = torch.promote_types(embeddings.dtype, torch.float32)
     left = embeddings.to(kind) - embeddings[:1]
     right = left if references is None else references.to(kind) - embeddings[:1]
     squares, ones = left.square().sum(1, keepdim=True), left.new_ones(len(left), 1)
     others = squares if references is None else right.square().sum(1, keepdim=True)
-    return torch.cat([left, squares, ones], dim=1), torch.cat([-2 * right, ones, others], dim=1)
+    right = torch.cat([right, ones, others], dim=1)  # so that the product adds the squares too
+    for rows in torch.cat([left.mul_(-2), squares, ones], dim=1).split(step):
+        with full_precision(left):
+            distances = rows @ right.T
+        yield distances.clamp_(min=1e-30)
 
 
 def _uniform(count: int, generator: torch.Generator | None, beside: Tensor) -> Tensor:

@@ -58,10 +58,9 @@ class Triplet(Objective):
         right = left if references is None else self._prepared(references)
         keep, a, p, n = self._mine(left, block, None if references is None else right)
         anchor = left if a is None else left.index_select(0, a)
-        positive, negative = right.index_select(0, p), right.index_select(0, n)
-        near, far = (anchor - positive).norm(dim=1), (anchor - negative).norm(dim=1)
+        near, far = _Distances.apply(anchor, right, torch.stack([p, n]))
         if self.swap:
-            across = (positive - negative).norm(dim=1)
+            across = _Distances.apply(right.index_select(0, p), right, n[None])[0]
             far = torch.where((across < far) & (block[p, n] == NEGATIVE), across, far)
         losses = (near - far + self.margin).relu() * keep
 
@@ -98,3 +97,25 @@ class Triplet(Objective):
         hard = self.mining == "batch-hard"
         keep, p, n = hardest_for_each(left, block, right) if hard else random_for_each(block, self.generator)
         return keep, None, p, n
+
+
+class _Distances(torch.autograd.Function):
+    """From each of `left` to its `chosen` [C, len(left)] of `right`. Autograd's own way takes thrice the passes."""
+
+    @staticmethod
+    def forward(context: Any, left: Tensor, right: Tensor, chosen: Tensor) -> Tensor:
+        gaps = right.index_select(0, chosen.flatten()).view(*chosen.shape, left.shape[1]).sub_(left)
+        context.save_for_backward(gaps, distances := gaps.norm(dim=2), chosen)
+        context.shape = right.shape
+        return distances
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        gaps, distances, chosen = context.saved_tensors
+        pulls = gaps * (gradient / distances).where(distances > 0, 0)[..., None]
+        return (
+            pulls.sum(0).neg_(),
+            pulls.new_zeros(context.shape).index_add_(0, chosen.flatten(), pulls.flatten(0, 1)),
+            None,
+        )

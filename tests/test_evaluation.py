@@ -6,6 +6,7 @@ from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.inputs import Texts
 from hardneg.experiments.data.manifest import Manifest
 from hardneg.experiments.data.views import read_view
+from hardneg.experiments.evaluation import ranks
 from hardneg.experiments.evaluation.retrieval import Retrieval
 from hardneg.miners import Embeddings
 
@@ -22,7 +23,10 @@ def ranks_of(data, table, **settings):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_ranks_match_brute_force(seed):
+@pytest.mark.parametrize("shortlist", [6, 1000])
+def test_ranks_match_brute_force(seed, shortlist, monkeypatch):
+    monkeypatch.setattr(ranks, "SHORTLIST", shortlist)
+    monkeypatch.setattr(ranks, "LARGE", shortlist)
     rng, two_views = np.random.default_rng(seed), seed % 2
     label, x = rng.integers(25, size=80), rng.integers(400, size=80)
     role = rng.choice(["query", "gallery", "both"], 80)

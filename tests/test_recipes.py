@@ -93,3 +93,23 @@ def test_bad_files(text, message, tmp_path):
 def test_the_rate_warms_up_and_then_falls_along_a_cosine():
     rates = [rate_at(Optimizer(lr=1, warmup=0.2), step / 10, (step + 1) / 10) for step in range(10)]
     assert rates[:3] == [0.5, 1, 1] and rates[6] == pytest.approx(0.5) and 0 < rates[-1] < 0.05
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ([], {"use": "graph"}),
+        (["planner.pool=4"], {"use": "graph", "pool": 4}),
+        (["planner.use=dss"], {"use": "dss", "switch_epoch": 3, "refresh_every": 2}),
+        (["planner.warmup=gps", "planner.pool=40"], {"use": "dss", "switch_epoch": 3, "warmup": "gps", "pool": 40}),
+        (["planner.use=gps", "planner.k=4"], {"use": "gps", "k": 4}),
+    ],
+)
+def test_dss_is_selected_by_its_name_or_its_own_keys(overrides, expected):
+    assert Request.parse("earth", overrides).recipe().planner.items() >= expected.items()
+
+
+def test_numbers_with_leading_zeros_are_not_octal(tmp_path):
+    (tmp_path / "recipe.yaml").write_bytes(b"\xef\xbb\xbfname: 007\r\nseed: 010\r\n")
+    recipe = Request.parse(str(tmp_path / "recipe.yaml")).recipe()
+    assert (recipe.name, recipe.seed) == ("007", 10)

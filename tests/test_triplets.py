@@ -159,3 +159,14 @@ def test_the_pool_holds_the_closest_negatives_in_the_band_within_the_cap(seed):
     if relations.labels is not None:
         ends = np.concatenate([np.nonzero(capped >= 0)[0], capped[capped >= 0]])
         assert max(count for label, count in Counter(relations.labels[ends]).items() if label >= 0) == 5
+
+
+@pytest.mark.parametrize("mining", ["batch-hard", "semi-hard"])
+def test_the_gradient_is_the_numerical_one(mining):
+    views = torch.randn(2, 12, 3, dtype=torch.float64, generator=torch.manual_seed(0)).requires_grad_()
+
+    def loss(views):
+        objective = Triplet(1, mining)
+        return objective(views[0], views[1], torch.arange(12) // 3).value
+
+    assert torch.autograd.gradcheck(loss, views)

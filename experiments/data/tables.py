@@ -7,7 +7,8 @@ import json
 import re
 import zlib
 from collections.abc import Collection, Iterator, Mapping
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,7 @@ def read_table(
 def _bytes(path: Path) -> bytes:
     with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
         parts, size = list[bytes](), path.stat().st_size
-        while max(size, len(parts) - 1 << 24) <= limits.TABLE_BYTES:
+        while max(size, sum(map(len, parts))) <= limits.TABLE_BYTES:
             if not (part := file.read(1 << 24)):
                 return b"".join(parts)
             parts.append(part)
@@ -124,21 +125,28 @@ def _delimited(text: str, known: set[str], path: Path) -> pd.DataFrame:
         body = ["\t".join(map(_quoted, line.rstrip("\r\n").split("\t"))) for line in body]
     reader = csv.reader(body, delimiter=separator, skipinitialspace=True, strict=True)
 
-    def rows(width: int) -> Iterator[list[str]]:
+    def rows(width: int) -> Iterator[tuple[str, ...]]:
         for cells in reader:
             if len(cells) > width and any(cell.strip() for cell in cells[width:]):
                 raise csv.Error(f"{len(cells)} cells under {width} names. Quote any cell that holds {separator!r}")
-            yield cells if len(cells) == width else (cells + [""] * width)[:width]
+            yield tuple(cells if len(cells) == width else (cells + [""] * width)[:width])
 
     try:
         header = next(reader)
         while not header[-1].strip():
             header.pop()
         _refuse_shape(len(body) - 1, len(header), path)
-        return pd.DataFrame(list(rows(len(header))), columns=header, dtype=str)
+        # In pieces, since Arrow holds a cell in a fraction of the memory that Python needs.
+        pieces = iter(partial(_next_rows, rows(len(header))), [])
+        tables = [pd.DataFrame(piece, columns=header, dtype=str) for piece in chain([[]], pieces)]
+        return pd.concat(tables, ignore_index=True)
     except csv.Error as error:
         hint = "" if "cells" in str(error) else ". Look for a stray quotation mark at or above it"
         raise InputError(f"{path}, line {reader.line_num - skip}: {error}{hint}.") from error
+
+
+def _next_rows(rows: Iterator[Any]) -> list[Any]:
+    return list(islice(rows, 16_384))
 
 
 def _quoted(cell: str) -> str:

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from hardneg.experiments.data.dataset import Dataset
-from hardneg.miners import POSITIVE, Embeddings, sample_positives
+from hardneg.miners import POSITIVE, Embeddings, Index, sample_positives
 
 PAIRS_AT_ONCE = 1 << 21
+SHORTLIST, LARGE = 32, 4096  # a larger gallery is first searched for each query's best few
 
 
 class Ranker:
@@ -30,22 +31,43 @@ class Ranker:
 
     def ranks(self, table: Embeddings, queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
         """1 + the wrong items that score at least as high as each query's best match, or 0 if it has none."""
-        known, found = self._known_matches(queries, gallery), np.zeros(len(queries), np.int64)
-        for block, scores, tie in _score_blocks(table, queries, gallery):
+        found = np.zeros(len(queries), np.int64)
+        if len(gallery) > LARGE:
+            found = self._ranks_near_the_top(table, queries, gallery)
+        rest = np.flatnonzero(found == 0)
+        known = self._known_matches(queries[rest], gallery)
+        for block, scores, tie in _score_blocks(table, queries[rest], gallery):
             # Nothing below a known match can matter, so few pairs need their relation looked up.
             floor = np.where(known[block] >= 0, np.take_along_axis(scores, known[block], 1), -np.inf).max(axis=1)
-            at, column = np.nonzero(scores >= (floor - tie)[:, None])
-            query, item, score = queries[block][at], gallery[column], scores[at, column]
-
-            match = self._matches(query, item)
-            best, answer = np.full(len(scores), -np.inf), np.zeros(len(scores), np.int64)
-            np.maximum.at(best, at[match], score[match])
-            is_best = match & (score == best[at])
-            answer[at[is_best]] = self.content[item[is_best]]
-            wrong = ~match & ~self._copies(query, item) & (self.content[item] != answer[at])
-            above = np.bincount(at[wrong & (score >= (best - tie)[at])], minlength=len(scores))
-            found[block] = np.where(np.isfinite(best), 1 + above, 0)
+            at, column = np.divmod(np.flatnonzero(scores >= (floor - tie)[:, None]), len(gallery))
+            found[rest[block]] = self._counted(queries[rest[block]], at, gallery[column], scores[at, column], tie)[0]
         return found
+
+    def _ranks_near_the_top(self, table: Embeddings, queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
+        """The ranks that a search for the best few settles, and 0 for the other queries."""
+        search = Index(table.references[gallery], table.metric).search
+        right, found = comparable(table.references[gallery], table), []
+        reach = right.norm(dim=1).max()
+        for block in np.array_split(queries, 1 + len(queries) // 8192):
+            scores, columns, _ = (part.cpu().numpy() for part in search(table.queries[block], SHORTLIST))
+            scores = -(scores**2) / 2 if table.metric == "euclidean" else scores
+            at, tie = np.repeat(np.arange(len(block)), SHORTLIST), _ties(comparable(table.queries[block], table), reach)
+            ranks, best = self._counted(block, at, gallery[columns.ravel()], scores.ravel(), tie)
+            found.append(np.where(scores[:, -1] < best - 2 * tie, ranks, 0))
+        return np.concatenate(found)
+
+    def _counted(
+        self, queries: np.ndarray, at: np.ndarray, item: np.ndarray, score: np.ndarray, tie: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each query's rank and its best match's score, among the pairs of `queries[at]` and `item`."""
+        match = self._matches(query := queries[at], item)
+        best, answer = np.full(len(queries), -np.inf), np.zeros(len(queries), np.int64)
+        np.maximum.at(best, at[match], score[match])
+        is_best = match & (score == best[at])
+        answer[at[is_best]] = self.content[item[is_best]]
+        wrong = ~match & ~self._copies(query, item) & (self.content[item] != answer[at])
+        above = np.bincount(at[wrong & (score >= (best - tie)[at])], minlength=len(queries))
+        return np.where(np.isfinite(best), 1 + above, 0), best
 
     def average_precisions(self, table: Embeddings, queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
         """University-1652's trapezoidal AP, for queries that have a match."""
@@ -84,9 +106,13 @@ def _score_blocks(
     left, right = comparable(table.queries[queries], table), comparable(table.references[gallery], table)
     reach = right.norm(dim=1).max()
     bias = right.square().sum(1) * (-0.5 if table.metric == "euclidean" else 0)
-    ties, step = (1e-12 * reach * (reach + left.norm(dim=1))).cpu().numpy(), max(16, PAIRS_AT_ONCE // len(gallery))
+    ties, step = _ties(left, reach), max(16, PAIRS_AT_ONCE // len(gallery))
     for block in (slice(start, start + step) for start in range(0, len(queries), step)):
         yield block, torch.addmm(bias, left[block], right.T).cpu().numpy(), ties[block]
+
+
+def _ties(queries: torch.Tensor, reach: torch.Tensor) -> np.ndarray:
+    return (1e-12 * reach * (reach + queries.norm(dim=1))).cpu().numpy()
 
 
 def comparable(vectors: Any, table: Embeddings) -> torch.Tensor:

@@ -7,6 +7,7 @@ inputs: {use: images, size: 16, shift: 4}
 encoder: {use: small}
 shared_encoder: false
 objective: {use: infonce}
-planner: {use: dss, warmup: random, switch_epoch: 3, refresh_every: 2}
+planner: {use: graph}
+if_dss: {switch_epoch: 3, refresh_every: 2}
 optimizer: {lr: 1.5e-3, weight_decay: 0.3, warmup: 0.03}
 baseline: {planner.use: random}

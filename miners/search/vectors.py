@@ -38,7 +38,7 @@ class Vectors:
         wide = rows.dtype in (torch.float64, torch.int64, torch.int32)
         rows = rows.to(device).to(torch.float64 if wide else torch.float32).contiguous()
         norms = rows.new_empty(len(rows), dtype=torch.float64)
-        step = max(1, room_on(device) // 16 // rows.shape[1])
+        step = max(1, room_on(device) // 4 // rows.shape[1])
         buffer = norms.new_empty(min(step, len(rows)), rows.shape[1])
         for part, out in zip(rows.split(step), norms.split(step), strict=True):
             torch.linalg.vector_norm(buffer[: len(part)].copy_(part), dim=1, out=out)
