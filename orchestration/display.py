@@ -27,6 +27,7 @@ class Display:
         self.bars = Progress(*columns, console=self.console, transient=True, refresh_per_second=4)
         self.bars.disable = not self.console.is_interactive
         self.bar = self.bars.add_task("", total=None)
+        self.twentieths: dict[str, int] = {}
 
     @contextmanager
     def live(self) -> Iterator["Display"]:
@@ -45,7 +46,8 @@ class Display:
     def steps(self, task: str, done: int, total: int) -> None:
         """As `progress`, but a log or a pipe gets a line too, at each twentieth."""
         self.progress(task, done, total)
-        if self.bars.disable and total > 1 and 20 * done // total > 20 * (done - 1) // total:
+        if self.bars.disable and done < total and 20 * done // total != self.twentieths.get(task, 0):
+            self.twentieths[task] = 20 * done // total
             self.say(f"{task}: {done:,} of {total:,}")
 
     def epoch(self, record: Record, epochs: int) -> None:

@@ -35,7 +35,7 @@ def test_the_warm_ups():
 def test_another_part_drops_the_old_settings_and_the_same_part_keeps_them():
     assert recipe("earth", "planner.k=4", "planner.use=gps").planner == {"use": "gps", "k": 4, "pool": None}
     assert recipe("earth", "planner=random").planner == {"use": "random", "smallest": None}
-    assert recipe("earth", "planner.use=dss") == recipe("earth")
+    assert recipe("sample4geo", "planner.use=dss") == recipe("sample4geo")
 
 
 def test_a_file_extends_a_recipe_and_finds_its_manifest_beside_itself(tmp_path):

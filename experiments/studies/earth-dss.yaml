@@ -1,6 +1,6 @@
 # How many neighbours DSS should bring, from how long a list, how often, and from when.
 recipe: earth
-set: {planner.use: dss, planner.use: dss, epochs: 16}
+set: {planner.use: dss, epochs: 16}
 space:
   planner.k: {choice: [8, 32, 64]}
   planner.pool: {choice: [32, 64, 128]}

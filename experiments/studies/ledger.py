@@ -13,6 +13,7 @@ from hardneg.miners import InputError
 
 FORMAT = 1  # of study.json, and of the result.json beside it
 LEDGER, TRIALS, BEST, TABLE = "study.json", "trials", "best.yaml", "trials.csv"
+MAY_LACK = {"planner.index": "exact"}  # keys that a stored definition need not have, and what it then means
 
 
 @dataclass
@@ -56,7 +57,7 @@ class Ledger:
             return cls(storage, definition)
         stored = read_json(storage, LEDGER, FORMAT)
         for key, value in definition.items():
-            if (before := stored["definition"].get(key)) != value:
+            if (before := (MAY_LACK | stored["definition"]).get(key)) != value:
                 raise InputError(
                     f"{storage} was started with {key}={before}, but this has {key}={value}. "
                     "Choose another --out, or repeat the first command."
