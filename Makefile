@@ -23,6 +23,10 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/refresh.py
 	$(BIN)/python benchmarks/methods.py
+	$(BIN)/python benchmarks/awkward.py
+	$(BIN)/python benchmarks/mine.py
+	$(BIN)/python benchmarks/features.py
+	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/trials.py
 
 $(BIN)/pip:

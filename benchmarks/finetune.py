@@ -1,7 +1,8 @@
 """Fine-tunes all-MiniLM-L6-v2 with sentence-transformers' trainer, on random negatives, on its own, and on ours.
 
-finetune.py MANIFEST [SEEDS]. MANIFEST is what data/dialogs.py writes. Each arm has the same pairs, one negative for
-each, and the same settings. A test question is right if the answer that it retrieves has the true one's acts.
+finetune.py MANIFEST [WORD], where WORD picks some arms. MANIFEST is what data/dialogs.py writes. Each arm has the
+same pairs, one negative for each, two seeds, and the same settings. A test question is right if the answer that it
+retrieves has the true one's acts.
 """
 
 import subprocess
@@ -17,6 +18,13 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 from sentence_transformers.util import mine_hard_negatives
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+ARMS = {
+    "random": ("random", None),
+    "theirs, by default": ("theirs", None),
+    "theirs, margin 0.05": ("theirs", 0.05),
+    "ours, by default": ("ours", 0.05),
+    "ours, no margin": ("ours", None),
+}
 
 
 def fresh_model() -> SentenceTransformer:
@@ -25,17 +33,17 @@ def fresh_model() -> SentenceTransformer:
     return model
 
 
-def arms(manifest: Path, train: pd.DataFrame, folder: Path) -> dict[str, Dataset]:
-    pairs = train[["query", "reference"]].reset_index(drop=True)
-    found = {
-        "random": Dataset.from_pandas(pairs.assign(negative=np.random.default_rng(0).permutation(pairs["reference"])))
-    }
-    for name, margin in {"theirs, by default": None, "theirs, margin 0.05": 0.05}.items():
+def triplets(arm: str, manifest: Path, train: pd.DataFrame, folder: Path) -> Dataset:
+    pairs, (miner, margin) = train[["query", "reference"]].reset_index(drop=True), ARMS[arm]
+    if miner == "random":
+        return Dataset.from_pandas(pairs.assign(negative=np.random.default_rng(0).permutation(pairs["reference"])))
+    if miner == "theirs":
         options = {"num_negatives": 1, "relative_margin": margin, "verbose": False}
-        found[name] = mine_hard_negatives(Dataset.from_pandas(pairs), SentenceTransformer(MODEL), **options)
-    options = ["--model", MODEL, "--holdout", "dialog", "--negatives", "1", "--format", "triplet", "--out"]
-    subprocess.run([sys.executable, "-m", "hardneg", "mine", manifest, *options, folder / "ours.parquet"], check=True)
-    return found | {"ours, by default": Dataset.from_pandas(pd.read_parquet(folder / "ours.parquet"))}
+        return mine_hard_negatives(Dataset.from_pandas(pairs), SentenceTransformer(MODEL), **options)
+    command = [sys.executable, "-m", "hardneg", "mine", manifest, "--model", MODEL, "--holdout", "dialog"]
+    command += ["--margin", str(margin), "--negatives", "1", "--format", "triplet", "--overwrite"]
+    subprocess.run([*command, "--out", folder / "ours.parquet"], check=True)
+    return Dataset.from_pandas(pd.read_parquet(folder / "ours.parquet"))
 
 
 def scores(model: SentenceTransformer, test: pd.DataFrame) -> tuple[float, float]:
@@ -49,18 +57,26 @@ def scores(model: SentenceTransformer, test: pd.DataFrame) -> tuple[float, float
     return (ranks == 1).mean(), (1 / ranks).mean()
 
 
-def main(manifest: Path, seeds: int) -> None:
+def main(manifest: Path, word: str) -> None:
     table = pd.read_csv(manifest, dtype=str, keep_default_na=False)
     train, test = (table[table["split"] == split] for split in ("train", "test"))
     print("| untrained | | | {:.3f} | {:.3f} |".format(*scores(fresh_model(), test)), flush=True)
-    acts = set(zip(train["label"], train["reference"], strict=True)), train.groupby("query")["label"].agg(set)
+    train = train.assign(stripped=train["query"].str.strip())
+    acts = (
+        set(zip(train["label"], train["reference"].str.strip(), strict=True)),
+        train.groupby("stripped")["label"].agg(set),
+    )
     with TemporaryDirectory() as folder:
-        for name, dataset in arms(manifest, train, Path(folder)).items():
+        for name in (name for name in ARMS if word in name):
+            dataset = triplets(name, manifest, train, Path(folder))
             wrong = np.mean(
-                [any((act, row["negative"]) in acts[0] for act in acts[1][row["query"]]) for row in dataset]
+                [
+                    any((act, row["negative"].strip()) in acts[0] for act in acts[1][row["query"].strip()])
+                    for row in dataset
+                ]
             )
             results = []
-            for seed in range(seeds):
+            for seed in range(2):
                 model = fresh_model()
                 settings = {"per_device_train_batch_size": 32, "num_train_epochs": 1, "learning_rate": 5e-5}
                 quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True}
@@ -74,4 +90,4 @@ def main(manifest: Path, seeds: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 2)
+    main(Path(sys.argv[1]), "".join(sys.argv[2:]))

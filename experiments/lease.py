@@ -21,7 +21,7 @@ BEAT, STALE = 2.0, 30.0  # seconds between rewrites, and without one after which
 
 @contextmanager
 def leased(storage: "Storage", busy: InputError) -> Iterator[None]:
-    """No clocks are compared. A holder that was taken for dead stops, as on Ctrl-C, once it sees its successor."""
+    """No clocks are compared. A holder that was taken for dead stops itself once it sees its successor."""
     token, ending, lost = uuid4().hex.encode(), Event(), Event()
 
     def content() -> bytes | None:
@@ -34,7 +34,7 @@ def leased(storage: "Storage", busy: InputError) -> Iterator[None]:
             with suppress(InputError):  # the store may be back at the next beat
                 if not (content() or token).startswith(token):
                     lost.set()
-                    return os.kill(os.getpid(), signal.SIGINT)
+                    return os.kill(os.getpid(), signal.SIGTERM)
                 storage.write(FILE, token + b" %d" % number)
 
     first, deadline = content(), time.monotonic() + STALE

@@ -17,7 +17,8 @@ from hardneg.miners.errors import InputError, choices
 
 RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
 PATHS = ("data.manifest", "data.verdicts")
-DSS_ONLY = {"planner.k", "planner.warmup"}
+TUNED_DSS = {"earth": {"switch_epoch": 3, "refresh_every": 2}}  # for recipes whose default is the graph planner
+TUNED_DSS |= {name: {"switch_epoch": 2, "refresh_every": 1} for name in ("images", "text")}
 FREE_ON_RESUME = ("hardware.", *PATHS)
 
 Layer = dict[str, Any]  # settings by dotted key
@@ -40,15 +41,9 @@ class Request:
 
     def recipe(self) -> Recipe:
         base = apply({"planner": dict(Recipe.model_fields["planner"].default)}, *_built_in_layers(self.base))
-        dss, layers = flatten({"planner": {"use": "dss"} | base.pop("if_dss", {})}), list(self.layers)
-        # Where the graph planner is the default, naming DSS or a key of its own selects the recipe's tuned DSS.
-        for at, layer in enumerate(layers if base["planner"]["use"] == "graph" else ()):
-            use = layer.get("planner.use", layer.get("planner"))
-            if use == "dss" or (use is None and DSS_ONLY & set(layer)):
-                layers.insert(at if use else 0, dss)
-            if len(layers) > len(self.layers) or use:
-                break
-        return Recipe.resolve(apply(base, *layers))
+        if base["planner"]["use"] == "graph" and _asks_for_dss(self.layers):
+            base["planner"] = {"use": "dss"} | TUNED_DSS.get(self.base or "", {})
+        return Recipe.resolve(apply(base, *self.layers))
 
     def resume(self, stored: Recipe, folder: str) -> Recipe:
         """The stored recipe, if no given key differs from it, with the keys that may change."""
@@ -97,6 +92,16 @@ def apply(settings: dict[str, Any], *layers: Layer) -> dict[str, Any]:
             if layer[key] != {} or last not in section:
                 section[last] = layer[key]
     return settings
+
+
+def _asks_for_dss(layers: list[Layer]) -> bool:
+    """Whether DSS's name, or a key that only it has, comes before any other planner's."""
+    for layer in layers:
+        if use := layer.get("planner.use", layer.get("planner")):
+            return use == "dss"
+        if keys := {"k", "warmup", "group", "jitter", "memory"} & {key.removeprefix("planner.") for key in layer}:
+            return keys <= {"k", "warmup"}
+    return False
 
 
 class _Loader(yaml.SafeLoader):

@@ -13,10 +13,13 @@ from pyarrow import ArrowException, fs
 from hardneg.experiments.lease import leased
 from hardneg.miners import InputError
 
+# A password may hold any character. What follows a colon is none if it is a port.
+CREDENTIALS = r"://(?:[^/?:@]*:(?!\d+[/?])(?:[^?]*@|.*?@)|[^/?]*@)"
+
 
 def redacted(uri: str) -> str:
     """A URI without the user, the password or the query, any of which may be a secret."""
-    return re.sub(r"(://)\S*@", r"\1", uri).partition("?")[0] if "://" in uri else uri
+    return re.sub(CREDENTIALS, "://", uri).partition("?")[0] if "://" in uri else uri
 
 
 @contextmanager

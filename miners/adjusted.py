@@ -11,8 +11,7 @@ from torch.nn.functional import embedding, normalize
 from hardneg.miners.gallery import Gallery
 from hardneg.miners.neighbours import Neighbours, Ranking, first_negatives
 from hardneg.miners.planners import Embeddings
-
-PAIRS_AT_ONCE = 1 << 21
+from hardneg.miners.search.vectors import BLOCK
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ def best_negatives(
 
     def rank(which: np.ndarray, depth: int) -> Ranking:
         parts = []
-        for block in np.array_split(which, -(-len(which) // max(16, PAIRS_AT_ONCE // len(gallery)))):
+        for block in np.array_split(which, -(-len(which) // max(16, BLOCK // len(gallery)))):
             scores = score(at[block])
             if depth > 2 * k:  # a large label is in the way
                 scores.masked_fill_((torch.from_numpy(ours[block, None]) == theirs).to(scores.device), -torch.inf)

@@ -77,14 +77,13 @@ class Assignment(Planner):
 
     def settle(self, epoch: Epoch, table: Embeddings, lists: np.ndarray) -> np.ndarray:
         """A column for each epoch until the next refresh."""
-        rounds = min(self.refresh_every, (epoch.of or 2**31) - epoch.number + 1)
-        return self._problem(epoch, table).solve(rounds, lists)
+        return self._problem(epoch, table).solve(min(self.refresh_every, epoch.of or 1), lists)
 
     def passes(self, relations: Relations) -> int:
         return 2 if relations.two_views else 4
 
     def in_use(self, epoch: int, neighbours: np.ndarray) -> np.ndarray:
-        return neighbours[:, [(epoch - 1) % self.refresh_every]]
+        return neighbours[:, [(epoch - 1) % neighbours.shape[1]]]
 
     def plan(self, epoch: Epoch, neighbours: np.ndarray | None = None) -> list[np.ndarray]:
         if neighbours is None:
@@ -111,8 +110,7 @@ class _Problem:
     """The values of pairs, never all at once. They are divided by 1 + noise, to keep a range of about 1."""
 
     def __init__(self, table: Embeddings, relations: Relations, noise: float, seed: int) -> None:
-        if not len(table.queries) == len(table.references) == len(relations):
-            raise InputError(f"The table needs a vector for each of the {len(relations)} rows.")
+        table.check(relations)
         self.scorer, self.relations, rng = Scorer.of(table), relations, np.random.default_rng(seed)
         if not (self.scorer.queries.isfinite().all() and self.scorer.references.isfinite().all()):
             raise InputError("The table holds NaN or infinity.")

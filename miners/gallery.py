@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from hardneg.miners.relations import Relations
-
-PAIRS_AT_ONCE = 1 << 21
+from hardneg.miners.search.vectors import BLOCK
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ class Gallery:
         rows, columns = np.broadcast_arrays(rows, columns)
         at = np.nonzero((self.count[columns] > 1) & (columns >= 0))
         rows, first, count = rows[at], self.first[columns[at]], self.count[columns[at]]
-        pieces = np.split(np.arange(len(rows)), np.flatnonzero(np.diff(count.cumsum() // PAIRS_AT_ONCE)) + 1)
+        pieces = np.split(np.arange(len(rows)), np.flatnonzero(np.diff(count.cumsum() // BLOCK)) + 1)
         for piece in pieces if len(rows) else ():
             starts, pair = count[piece].cumsum() - count[piece], np.repeat(piece, count[piece])
             copies = self.copies[first[pair] + np.arange(len(pair)) - np.repeat(starts, count[piece])]

@@ -67,6 +67,8 @@ class Graph(Refreshing):
         if (neighbours := self.lists_for(epoch, neighbours)) is None:
             return packing.batches()
         lists = _any_copies(packing.checked(neighbours), relations, rng)
+        if relations.otherwise != NEGATIVE:  # the few reviewed pairs matter more than the groups
+            return packing.batches(lists)
         if self.per_identity:
             identities = np.append(relations.identities, -1)
             room, wanted = np.full(identities.max() + 1, self.per_identity), np.full(len(lists), lists.shape[1])

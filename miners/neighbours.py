@@ -10,8 +10,7 @@ from hardneg.miners.errors import InputError
 from hardneg.miners.gallery import Gallery
 from hardneg.miners.relations import NEGATIVE, POSITIVE, UNKNOWN, Relations
 from hardneg.miners.search import Method, Metric, build_index
-
-PAIRS_AT_ONCE = 1 << 21
+from hardneg.miners.search.vectors import BLOCK
 
 Ranking = tuple[np.ndarray, np.ndarray]  # scores and columns, best first. A column of -1 ends a list
 
@@ -133,7 +132,7 @@ def first_negatives(
     pending, depth = np.flatnonzero((wanted > 0) & (deepest > 0)), min(k + 2 + k // 32, deepest)
     while len(pending):
         short = []
-        for which in np.array_split(pending, min(len(pending), -(-len(pending) * depth // PAIRS_AT_ONCE))):
+        for which in np.array_split(pending, min(len(pending), -(-len(pending) * depth // BLOCK))):
             scores, columns = rank(which, depth)
             relations = relate(which, columns)
             negative = (relations == NEGATIVE) & (columns >= 0)

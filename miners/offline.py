@@ -47,8 +47,7 @@ def mine(table: Embeddings, relations: Relations, selection: Selection, index: M
     >>> mined.negatives[1].tolist(), REASONS[mined.reasons[1]]
     ([3, -1], 'margin')
     """
-    if not len(table.queries) == len(table.references) == len(relations):
-        raise InputError(f"The table needs a vector for each of the {len(relations)} rows.")
+    table.check(relations)
     sides = as_matrix(table.queries, "queries"), as_matrix(table.references, "references")
     if sides[0].shape[1] != sides[1].shape[1]:
         raise InputError(f"Queries have {sides[0].shape[1]} dimensions, but references have {sides[1].shape[1]}.")

@@ -35,6 +35,10 @@ class Embeddings:
     references: Any
     metric: Metric = "cosine"
 
+    def check(self, relations: Relations) -> None:
+        if not len(self.queries) == len(self.references) == len(relations):
+            raise InputError(f"The table needs a vector for each of the {len(relations)} rows.")
+
     def queries_of(self, rows: np.ndarray) -> Any:
         """Without a copy, if the rows are a run."""
         run = len(rows) and (np.diff(rows) == 1).all()

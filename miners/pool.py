@@ -65,4 +65,4 @@ class SemiHard(Refreshing):
         return packed_left(lists, taken, -1)
 
     def plan(self, epoch: Epoch, neighbours: np.ndarray | None = None) -> list[np.ndarray]:
-        return pack(epoch.relations, epoch.batch_size, epoch.rng(), neighbours, self.k)
+        return pack(epoch.relations, epoch.batch_size, epoch.rng(), self.lists_for(epoch, neighbours), self.k)

@@ -113,8 +113,7 @@ class HardBatches(Sampler[list[int]]):
             wanted = "the queries' and the references'" if self.relations.two_views else "one tensor of"
             raise InputError(f"These relations call for {wanted} embeddings.")
         table = Embeddings(queries, queries if references is None else references, self.metric)
-        if not len(table.queries) == len(table.references) == len(self.relations):
-            raise InputError(f"There must be an embedding for each of the {len(self.relations)} rows.")
+        table.check(self.relations)
         epoch = replace(self._first, number=self.epoch + 1)
         if self.planner.first_refresh():
             lists = self.planner.search(epoch, table, self._share())

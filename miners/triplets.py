@@ -156,7 +156,7 @@ def _squared_distances(embeddings: Tensor, references: Tensor | None, step: int)
 
 def _uniform(count: int, generator: torch.Generator | None, beside: Tensor) -> Tensor:
     return torch.rand(count, generator=generator, device=generator.device if generator else None).to(
-        beside.device, non_blocking=True
+        beside.device, non_blocking=beside.is_cuda
     )
 
 

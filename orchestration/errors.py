@@ -7,3 +7,7 @@ class WorkerError(RuntimeError):
 
 class Lost(WorkerError):
     """A process died without an error of its own, so another try may succeed."""
+
+    def __init__(self, message: str, cause: str) -> None:
+        super().__init__(message)
+        self.cause = cause

@@ -66,7 +66,9 @@ def train_on_ray(
             for record in state.history if state else ():  # the news of an epoch may have been lost too
                 report(record)
             if (failures := failures + 1) > RETRIES:
-                raise WorkerError(f"{loss} That makes {failures} losses without an epoch in between.") from None
+                raise WorkerError(
+                    f"{loss} That makes {failures} losses with no epoch in between:\n{loss.cause}"
+                ) from None
             if not job.recipe.hardware.autoscaling:
                 workers = replace(workers, count=min(workers.count, workers.room(settled_nodes())))
             if not workers.count:
@@ -109,7 +111,7 @@ def _attempt(
         trainer.fit()
     except TrainingFailedError as error:
         if isinstance(error, WorkerGroupError) or not waits:
-            raise listener.finish() or listener.loss from None
+            raise listener.finish() or listener.loss or Lost("A worker was lost.", str(error)) from None
         raise listener.finish() or WorkerError(f"Ray Train stopped: {error}") from None
     except (KeyboardInterrupt, SystemExit):  # Ray Train answers Ctrl-C by exiting with status 0
         raise listener.finish() or KeyboardInterrupt from None
@@ -119,9 +121,10 @@ def _attempt(
         listener.finish()
         news.shutdown(force=True)
         ray.kill(table.actor)
+        with suppress(InputError):
+            job.run.storage.delete(RAYS_OWN)
     if listener.error or listener.result is None:
         raise listener.error or KeyboardInterrupt
-    job.run.storage.delete(RAYS_OWN)
     return listener.result
 
 
@@ -133,7 +136,7 @@ class _Listener(Thread):
         self.news, self.progress, self.on_epoch, self.ending = news, progress, on_epoch, False
         self.result: dict[str, Any] | None = None
         self.error: Exception | None = None
-        self.loss = Lost("A worker was lost.")
+        self.loss: Lost | None = None
 
     def run(self) -> None:
         try:
@@ -161,8 +164,8 @@ class _Listener(Thread):
                 self.result = result
             case "mistake", message:
                 self.error = self.error or InputError(message)
-            case ("no table",):
-                self.loss = Lost("The table actor was lost.")
+            case "no table", cause:
+                self.loss = Lost("The table actor was lost.", cause)
             case "crash", message:
                 self.error = self.error or WorkerError(message)
 
@@ -203,7 +206,7 @@ def _work(config: dict[str, _Work]) -> None:
         raise
     except Exception as error:
         if isinstance(error, ray.exceptions.RayActorError | ray.exceptions.ObjectLostError):
-            work.news.put(("no table",))
+            work.news.put(("no table", traceback.format_exc()))
         elif not is_a_peers_fault(error):
             work.news.put(("crash", f"Worker {peers.rank} failed:\n{traceback.format_exc()}"))
         raise

@@ -69,7 +69,9 @@ def run_trials(director: Director, workers: Workers, at_once: int, cluster: Clus
         )
     except tune.TuneError as error:  # it wraps whatever the director raises
         raise error.__context__ or error from None
-    storage.delete(RAYS_OWN)
+    finally:
+        with suppress(InputError):  # it holds the URI's keys
+            storage.delete(RAYS_OWN)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """What is tracked, and the backlog that keeps it while MLflow is down."""
 
+import json
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +18,7 @@ from hardneg.orchestration.tracking_store import TrackingStore
 
 FORMAT, BACKLOG = 1, "untracked.json"
 CALLS = ("open", "epoch", "once", "files", "end")  # of `MlflowRuns`
+ALL = ("all",)  # calls wait when the store cannot be opened
 LONGEST_VALUE = 6000
 PATIENCE = 20  # after a failed call, the next one waits this many times as long as it took
 
@@ -28,7 +31,7 @@ class Tracker:
         self.store, self.folder, self.say = store, folder, say
         self.backlog: list[list[Any]] = []
         self.runs: MlflowRuns | None = None
-        self.down, self.stored, self.next_try = False, False, 0.0
+        self.down, self.stored, self.pauses = False, False, dict[tuple[str, ...], float]()
         try:
             self.runs = MlflowRuns(store, folder)
         except Exception as error:  # each kind of store raises its own
@@ -47,15 +50,19 @@ class Tracker:
     def sending(self) -> Iterator["Tracker"]:
         """Enter it with the folder's lock. It takes over an earlier backlog, and makes a last try on leaving."""
         if BACKLOG in self.folder.names():
-            calls = runs.read_json(self.folder, BACKLOG, FORMAT)["calls"]
-            self.backlog, self.stored = [call for call in calls if call[0] in CALLS], True
+            content = runs.read_json(self.folder, BACKLOG, FORMAT)
+            if content["store"] != str(self.store) and not os.environ.get("MLFLOW_TRACKING_URI"):
+                raise InputError(
+                    f"{self.folder} holds points for MLflow at {content['store']}. Set MLFLOW_TRACKING_URI."
+                )
+            self.backlog, self.stored = [call for call in content["calls"] if call[0] in CALLS], True
         try:
             yield self
-        finally:
-            self.next_try = 0
+            self.pauses.clear()
             self.send()
+        finally:
             if self.backlog:
-                self.say(f"MLflow at {self.store} has not got everything. Once it is back, repeat the command.")
+                self.say(f"MLflow has not got everything. Once it works, repeat the command with --out {self.folder}")
 
     def open(
         self, key: str, name: str, parameters: dict[str, Any], folder: Storage, parent: "Tracked | None" = None
@@ -72,19 +79,24 @@ class Tracker:
         )
 
     def send(self, *calls: list[Any]) -> None:
-        self.backlog += calls
-        start = time.monotonic()
-        try:
-            while self.backlog and start >= self.next_try:
+        """Calls of one kind about one run keep their order. One that keeps failing holds up no others."""
+        pending, start = [*self.backlog, *calls], time.monotonic()
+        self.backlog = pending.copy()
+        for call in pending:
+            if any(self.pauses.get(lane, 0) > start for lane in (ALL, ("open", call[1]), tuple(call[:2]))):
+                continue
+            began = time.monotonic()
+            try:
                 self.runs = self.runs or MlflowRuns(self.store, self.folder)
-                getattr(self.runs, self.backlog[0][0])(*self.backlog[0][1:])
-                del self.backlog[0]
-        except Exception as error:
-            self.next_try = start + PATIENCE * (time.monotonic() - start)
-            self._went_down(error)
+                getattr(self.runs, call[0])(*call[1:])
+                self.backlog.remove(call)
+            except Exception as error:
+                self.pauses[tuple(call[:2]) if self.runs else ALL] = began + PATIENCE * (time.monotonic() - began)
+                self._went_down(error)
         with suppress(InputError):  # a full disk is the checkpoint's to report
             if self.backlog:
-                self.folder.write(BACKLOG, runs.to_json({"format": FORMAT, "calls": self.backlog}))
+                content = {"format": FORMAT, "store": str(self.store), "calls": self.backlog}
+                self.folder.write(BACKLOG, json.dumps(content).encode())
             elif self.stored:
                 self.folder.delete(BACKLOG)
                 self.say("MLflow has caught up.")

@@ -1,6 +1,7 @@
 """Where MLflow keeps its runs: `MLFLOW_TRACKING_URI`, else `mlflow.db` in the current folder."""
 
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -9,11 +10,10 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
-from urllib.parse import urlparse
 
 from filelock import FileLock
 
-from hardneg.experiments.storage import redacted
+from hardneg.experiments.storage import CREDENTIALS, redacted
 from hardneg.miners.errors import InputError
 from hardneg.orchestration import jobs, privacy
 
@@ -63,9 +63,11 @@ class TrackingStore:
 
     def cause(self, error: Exception) -> str:
         """An error's first line, without the URI's secrets."""
-        text, password = (str(error).strip() or repr(error)).splitlines()[0], urlparse(self.uri).password
-        text = " ".join(map(redacted, text.split(" ")))
-        return text.replace(password, "***") if password else text
+        text, query = (str(error).strip() or repr(error)).splitlines()[0], self.uri.partition("?")[2]
+        credentials = re.search(CREDENTIALS, self.uri)
+        for secret in filter(None, [query, credentials and credentials[0][3:-1].rpartition(":")[2]]):
+            text = text.replace(secret, "***")
+        return " ".join(map(redacted, text.split(" ")))
 
     def how_to_open(self) -> str:
         """What a user types, or visits, to see the runs."""

@@ -109,6 +109,12 @@ def test_dss_is_selected_by_its_name_or_its_own_keys(overrides, expected):
     assert Request.parse("earth", overrides).recipe().planner.items() >= expected.items()
 
 
+def test_naming_dss_keeps_a_files_planner_settings_and_drops_the_graphs(tmp_path):
+    for given, kept in {"pool: 32": 32, "group: 8, pool: 32": None}.items():
+        (tmp_path / "recipe.yaml").write_text(f"extends: earth\nplanner: {{{given}}}")
+        assert recipe(str(tmp_path / "recipe.yaml"), "planner.use=dss").planner["pool"] == kept
+
+
 def test_numbers_with_leading_zeros_are_not_octal(tmp_path):
     (tmp_path / "recipe.yaml").write_bytes(b"\xef\xbb\xbfname: 007\r\nseed: 010\r\n")
     recipe = Request.parse(str(tmp_path / "recipe.yaml")).recipe()

@@ -247,3 +247,40 @@ for metric in METRICS:
 assert kernels.COLUMNS == 32 and kernels.scan.signatures
 """
     subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)})
+
+
+def test_near_duplicates_far_from_the_centre_are_told_apart(path):
+    rng = np.random.default_rng(8)
+    references = rng.standard_normal((900, 16))
+    references[::9] = 1e4 + 1e-3 * references[::9]
+    references[4] = np.nextafter(references[151].astype("f4"), np.float32(9))
+    assert_exact(references[:160], references, 5, "euclidean")
+
+
+def test_building_an_approximate_index_leaves_the_threads_as_they_were():
+    before = torch.get_num_threads()
+    Approximate(np.eye(8), method="hnsw")
+    assert torch.get_num_threads() == before
+
+
+@pytest.mark.slow
+def test_the_triton_kernels_compile_for_a_real_gpu(tmp_path):
+    """Compiling needs no GPU. The interpreter accepts code that the compiler refuses."""
+    pytest.importorskip("triton")
+    code = """
+import triton
+from triton.backends.compiler import GPUTarget
+from hardneg.miners.search.fused import _mark, _rescore
+
+def assembly(kernel, types, **constants):
+    signature = dict(zip(kernel.arg_names, types.split())) | dict.fromkeys(constants, "constexpr")
+    return triton.compile(triton.compiler.ASTSource(kernel, signature, constants), GPUTarget("cuda", 90, 32)).asm["ptx"]
+
+types = "*fp16 *fp32 *fp32 *fp32 *i32 *fp16 *fp32 *i32 *i32 *i32 i32 i32 i32"
+plain = {"CAPPED": False, "GROUPED": False, "left_groups": None, "right_groups": None}
+for options in (plain, {"CAPPED": True, "GROUPED": True}):
+    assert "wgmma" in assembly(_mark, types, WIDTH=768, SIDE=128, DEPTH=64, **options)  # it uses the tensor cores
+assert "f64" in assembly(_rescore, "*fp32 *fp32 *i64 *i64 *fp64 i32", WIDTH=97, EUCLIDEAN=True, SIDE=32)
+"""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", code], check=True, env=environment)

@@ -15,6 +15,7 @@ from hardneg.experiments.storage import Storage
 from hardneg.experiments.training import checkpoints
 from hardneg.miners import InputError
 from hardneg.orchestration import tracking
+from hardneg.orchestration.tracking_store import TrackingStore
 from tests import clusters
 from tests.samples import assert_same_run, command, invoke, refuses, result_of, succeeds, tracked
 
@@ -161,3 +162,31 @@ def test_the_graph_planners_memory_survives_a_stop(settings, pictures, tmp_path)
     succeeds(*run, tmp_path / "run")
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
     assert "4/4  graph" in output and ("index recall 1.000" in output) == ("planner.index=ivf" in settings)
+
+
+@pytest.mark.parametrize(
+    ("uri", "shown"),
+    [
+        ("postgresql://db:5432/mlflow?user=me@corp&password=hunter2", "postgresql://db:5432/mlflow"),
+        ("postgresql://me:a hunter2@db/mlflow?user=me@corp&password=hunter2", "postgresql://db/mlflow"),
+        ("s3://key:a/b?hunter2@bucket/run", "s3://bucket/run"),
+        ("https://hunter2@host", "https://host"),
+        ("s3://bucket/run@v2", "s3://bucket/run@v2"),
+    ],
+)
+def test_a_uri_is_shown_without_its_secrets(uri, shown):
+    store = TrackingStore(uri)
+    assert str(store) == shown and SECRET not in store.cause(
+        OSError(f"{uri} failed at /?{uri.partition('?')[2] * ('=' in uri)}")
+    )
+
+
+def test_files_that_cannot_be_stored_hold_up_nothing_else(pictures, tracking_uri, tmp_path, monkeypatch):
+    import mlflow
+
+    (tmp_path / "artifacts").write_text("a file, where a folder should be")
+    client = mlflow.MlflowClient(tracking_uri)
+    experiment = client.create_experiment("unwritable", (tmp_path / "artifacts").as_uri())
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "unwritable")
+    assert "has not got everything" in succeeds("train", pictures, "--out", tmp_path / "run", *ALONE)
+    assert [run.info.status for run in client.search_runs([experiment])] == ["FINISHED"]

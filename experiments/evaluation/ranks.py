@@ -8,8 +8,8 @@ import torch
 
 from hardneg.experiments.data.dataset import Dataset
 from hardneg.miners import POSITIVE, Embeddings, Index, sample_positives
+from hardneg.miners.search.vectors import BLOCK
 
-PAIRS_AT_ONCE = 1 << 21
 SHORTLIST, LARGE = 32, 4096  # a larger gallery is first searched for each query's best few
 
 
@@ -106,7 +106,7 @@ def _score_blocks(
     left, right = comparable(table.queries[queries], table), comparable(table.references[gallery], table)
     reach = right.norm(dim=1).max()
     bias = right.square().sum(1) * (-0.5 if table.metric == "euclidean" else 0)
-    ties, step = _ties(left, reach), max(16, PAIRS_AT_ONCE // len(gallery))
+    ties, step = _ties(left, reach), max(16, BLOCK // len(gallery))
     for block in (slice(start, start + step) for start in range(0, len(queries), step)):
         yield block, torch.addmm(bias, left[block], right.T).cpu().numpy(), ties[block]
 

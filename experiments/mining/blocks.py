@@ -17,9 +17,7 @@ from hardneg.experiments.storage import replacing
 from hardneg.miners.offline import Anchors, Block, Mined, Miner, gallery_for
 from hardneg.miners.peers import Peers
 from hardneg.miners.positives import nearest_positives
-from hardneg.miners.search.approximate import recall
-
-SAMPLE = 500  # pairs or anchors, for the summary's estimates
+from hardneg.miners.search.approximate import SAMPLE, recall
 
 
 class Searcher:

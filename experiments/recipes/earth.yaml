@@ -8,6 +8,5 @@ encoder: {use: small}
 shared_encoder: false
 objective: {use: infonce}
 planner: {use: graph}
-if_dss: {switch_epoch: 3, refresh_every: 2}
 optimizer: {lr: 1.5e-3, weight_decay: 0.3, warmup: 0.03}
 baseline: {planner.use: random}

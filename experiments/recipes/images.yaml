@@ -3,5 +3,4 @@ batch_size: 64
 inputs: {use: images, size: 224, shift: 8}
 encoder: {use: timm, name: resnet18.a1_in1k}
 planner: {use: graph}
-if_dss: {switch_epoch: 2, refresh_every: 1}
 optimizer: {lr: 3.0e-4, warmup: 0.05}

@@ -5,5 +5,4 @@ inputs: {use: text}
 encoder: {use: text, name: sentence-transformers/all-MiniLM-L6-v2}
 objective: {use: infonce, temperature: 0.05}
 planner: {use: graph}
-if_dss: {switch_epoch: 2, refresh_every: 1}
 optimizer: {lr: 5.0e-5, warmup: 0.1}

@@ -57,7 +57,13 @@ class Trainer:
                 state.batch_size = self.recipe.growth.next(state.batch_size, statistics["active"])
             state.memory = mining.memory.whole() if mining.memory and number < self.recipe.epochs else None
             found: Metrics = {} if mined is None else {"rows_without_negatives": int((mined[:, 0] < 0).sum())}
-            self.save(state, train=statistics, val=metrics, mining=found | mining.measured, seconds=watch.seconds)
+            self.save(
+                state,
+                train=statistics,
+                val=metrics,
+                mining=found | mining.measured.pop(number, {}),
+                seconds=watch.seconds,
+            )
         return {} if self.job.purpose == "sweep" else self.conclude(state)
 
     def restore(self) -> State:

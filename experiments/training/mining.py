@@ -14,9 +14,7 @@ from hardneg.experiments.training.model import Model
 from hardneg.experiments.training.runtime import Runtime
 from hardneg.experiments.training.stopwatch import Stopwatch
 from hardneg.miners import Embeddings, Epoch, Planner
-from hardneg.miners.search.approximate import recall
-
-SAMPLE = 500  # rows, on which an approximate index is checked against exact search
+from hardneg.miners.search.approximate import SAMPLE, recall
 
 
 class Mining:
@@ -28,7 +26,7 @@ class Mining:
         self.planner, self.runtime, self.table, self.peers = planner, runtime, runtime.table, runtime.peers
         self.attempt = self.peers.leaders(uuid4().hex)  # keeps an earlier attempt's rows out of the table
         self.version: Hashable = None
-        self.measured: dict[str, float] = {}  # at the last refresh
+        self.measured: dict[int, dict[str, float]] = {}  # by the epoch of the refresh
         if neighbours is not None:
             self.version = self.attempt, 0
             if self.peers.leads:
@@ -54,7 +52,7 @@ class Mining:
             if getattr(self.planner, "index", "exact") != "exact" and self.peers.leads:
                 sample = np.sort(epoch.rng().permutation(len(lists))[:SAMPLE])
                 exact = replace(self.planner, index="exact").search(epoch, table, share.start + sample)  # type: ignore[type-var]
-                self.measured = {"recall": recall(lists[sample], exact)}
+                self.measured[epoch.number] = {"recall": recall(lists[sample], exact)}
             self.table.write_lists(self.version, share.start, lists)
             self.peers.wait()
         with watch.timing("packing"):

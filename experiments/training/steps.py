@@ -52,7 +52,11 @@ class Steps:
             if len(unchecked) == CHECK_EVERY or step == len(batches) - 1:
                 self._refuse_divergence(epoch, batches, unchecked)
             span = ((epoch.number - 1 + at / len(batches)) / recipe.epochs for at in (step, step + 1))
-            self.optimizer.step(loss.value, rate := rate_at(recipe.optimizer, *span), teaches=loss.anchors > 0)
+            self.optimizer.step(
+                loss.value,
+                rate := rate_at(recipe.optimizer, *span),
+                teaches=torch.as_tensor(loss.anchors > 0).to(loss.value.device),
+            )
 
             sums["anchors"] += loss.anchors
             for name, value in ({"loss": loss.value} | loss.statistics).items():

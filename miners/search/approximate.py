@@ -12,6 +12,7 @@ from hardneg.miners.search.vectors import BLOCK, Metric, Vectors, score_pairs
 Method = Literal["exact", "ivf", "hnsw"]
 
 FEWEST = 2048  # references. Fewer are searched exactly
+SAMPLE = 500  # queries, on which recall is measured
 DEPTHS = (1, 8)  # times k, tried in turn while groups or a ceiling leave a query short
 
 
@@ -37,13 +38,15 @@ class Approximate(Index):
         self.faiss = faiss.index_factory(
             self.rows.shape[1], f"IVF{self.cells},SQ8" if method == "ivf" else "HNSW32", kind
         )
-        faiss.omp_set_num_threads(torch.get_num_threads() if method == "ivf" else 1)  # threads race to link a graph
+        threads = torch.get_num_threads()  # the two may share one OpenMP, and so this setting
+        faiss.omp_set_num_threads(threads if method == "ivf" else 1)  # threads race to link a graph
         if method == "ivf":
             sample = torch.from_numpy(np.random.default_rng(0).permutation(len(self))[: 40 * self.cells])
             faiss.extract_index_ivf(self.faiss).cp.min_points_per_centroid = 1  # or faiss prints a warning
             self.faiss.train(self._floats(self.references[sample]))
         for start in range(0, len(self), 16_384):
             self.faiss.add(self._floats(self.references[start : start + 16_384]))
+        faiss.omp_set_num_threads(threads)
 
     def search(self, queries: Any, k: int, ceiling: Any = None, groups: Any = None) -> Found:
         left, k = self._queries(queries, k, ceiling, groups), min(int(k), len(self))

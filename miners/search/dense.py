@@ -36,6 +36,8 @@ class Dense:
                 scores.masked_fill_(queries.groups[:, None] == tile.groups, -torch.inf)
             if queries.ceilings is not None:
                 above += self._cut(scores, queries, queries.ceilings, tile)
+            if frame.metric == "euclidean":
+                self._sharpen(scores, left.square().sum(1), queries, tile, k)
             columns = _best(scores, k)
             levels, indices = (
                 torch.cat([levels, scores.gather(1, columns)], 1),
@@ -48,6 +50,15 @@ class Dense:
         return Candidates(
             every >= 0, score_pairs(queries, every, self.references, indices, frame.metric), indices, above
         )
+
+    def _sharpen(self, levels: Tensor, squares: Tensor, queries: Vectors, tile: Vectors, k: int) -> None:
+        """Turn levels into minus half the squared distances. Short ones, which a product blurs, are measured anew."""
+        levels.sub_(squares[:, None] / 2)
+        if len(rows := (levels.amax(1) > -(2.0**-9) * squares).nonzero()[:, 0]):
+            near, squares = levels[rows], squares[rows]
+            bar = torch.maximum(near.topk(min(k, len(tile))).values[:, -1] - TIE * squares, -(2.0**-9) * squares)
+            i, j = (near > bar[:, None]).nonzero(as_tuple=True)
+            levels[rows[i], j] = -score_pairs(queries, rows[i], tile, j[:, None], "euclidean")[:, 0].square() / 2
 
     def _cut(self, levels: Tensor, queries: Vectors, ceilings: Tensor, tile: Vectors) -> Tensor:
         """Strike out what is above the ceilings, and count it. Pairs too close to call are scored one by one."""

@@ -131,6 +131,8 @@ class Index:
         column = given.detach() if isinstance(given, Tensor) else torch.tensor(np.asarray(given))
         if column.shape not in ((), (size,)):
             raise InputError(f"{name} needs one value, or one for each of {size} rows, not {tuple(column.shape)}.")
+        if dtype == torch.int32 and (column != column.int()).any():
+            raise InputError(f"{name} must be whole numbers of 32 bits.")
         return column.to(self.device, dtype).expand(size).contiguous()
 
     def _part(self, start: int) -> "_Part":

@@ -1,7 +1,6 @@
 """The GPU screen in Triton: a half-precision product whose tail writes one bit for each pair, and no score."""
 
 import math
-from typing import Any
 
 import torch
 import triton
@@ -19,19 +18,19 @@ WORDS = 1 << 26  # of bits held at once
 
 @triton.jit
 def _mark(
-    left: Any,
-    scales: Any,
-    bars: Any,
-    ceilings: Any,
-    left_groups: Any,
-    right: Any,
-    biases: Any,
-    right_groups: Any,
-    bits: Any,
-    above: Any,
-    queries: Any,
-    references: Any,
-    words: Any,
+    left: tl.tensor,
+    scales: tl.tensor,
+    bars: tl.tensor,
+    ceilings: tl.tensor,
+    left_groups: tl.tensor,
+    right: tl.tensor,
+    biases: tl.tensor,
+    right_groups: tl.tensor,
+    bits: tl.tensor,
+    above: tl.tensor,
+    queries: tl.tensor,
+    references: tl.tensor,
+    words: tl.tensor,
     WIDTH: tl.constexpr,
     CAPPED: tl.constexpr,
     GROUPED: tl.constexpr,
@@ -64,12 +63,12 @@ def _mark(
 
 @triton.jit
 def _rescore(
-    left: Any,
-    right: Any,
-    i: Any,
-    j: Any,
-    scores: Any,
-    places: Any,
+    left: tl.tensor,
+    right: tl.tensor,
+    i: tl.tensor,
+    j: tl.tensor,
+    scores: tl.tensor,
+    places: tl.tensor,
     WIDTH: tl.constexpr,
     EUCLIDEAN: tl.constexpr,
     SIDE: tl.constexpr,
