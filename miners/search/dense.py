@@ -38,12 +38,14 @@ class Dense:
                 above += self._cut(scores, queries, queries.ceilings, tile)
             if frame.metric == "euclidean":
                 self._sharpen(scores, left.square().sum(1), queries, tile, k)
+            if start and levels.shape[1] == k and (sort_keys(scores.amax(1)) <= sort_keys(levels.amin(1))).all():
+                continue  # as with many copies: nothing here can displace an earlier reference
             columns = _best(scores, k)
             levels, indices = (
                 torch.cat([levels, scores.gather(1, columns)], 1),
                 torch.cat([indices, columns + start], 1),
             )
-            if levels.shape[1] > 4 * k or start + TILE >= len(self.references):
+            if levels.shape[1] > k:
                 order = sort_keys(levels).argsort(descending=True, stable=True)[:, :k].sort().values
                 levels, indices = levels.gather(1, order), indices.gather(1, order)
         indices.masked_fill_(levels == -torch.inf, -1)
