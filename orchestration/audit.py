@@ -7,6 +7,8 @@ from hardneg.experiments import parts
 from hardneg.experiments.audit import findings, folder
 from hardneg.experiments.audit.findings import spelled
 from hardneg.experiments.audit.folder import Audit
+from hardneg.experiments.audit.judge import ask
+from hardneg.experiments.audit.start import start
 from hardneg.experiments.mining.record import Record
 from hardneg.experiments.storage import Storage
 from hardneg.miners import InputError
@@ -17,7 +19,7 @@ def draw(mined: str, out: str, budget: int, share: float, seed: int, family: str
     if budget > folder.MOST:
         raise InputError(f"An audit holds at most {folder.MOST:,} pairs. Lower --budget.")
     display.status("looking for suspects")
-    (audit := Audit(Storage(out))).start(Record.read(mined), budget, share, seed, family, display.progress)
+    start(audit := Audit(Storage(out)), Record.read(mined), budget, share, seed, family, display.progress)
     counts = audit.pairs["drawn"].value_counts()
     display.say(
         f"Drew {counts.get('random', 0):,} of the {audit.content['mined_pairs']:,} mined pairs at random, and "
@@ -37,7 +39,7 @@ def judge(location: str, name: str, display: Display) -> None:
     audit = Audit.open(location)
     if not callable(function := parts.own(name, "The judge")):
         raise InputError(f"The judge {name} must be a function of an anchor and a candidate.")
-    display.say(f"Added {audit.judge(name, function, display.steps):,} model-labelled verdicts from {name}")
+    display.say(f"Added {ask(audit, name, function, display.steps):,} model-labelled verdicts from {name}")
     report(location, display)
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hardneg.miners import offline
+from hardneg.miners.offline import blocks
 from tests.samples import (
     HARDNEG,
     WORDS,
@@ -188,15 +188,15 @@ def test_the_record_rebuilds_the_output_after_a_move_and_further_verdicts(pairs,
 
 
 def test_a_job_that_dies_goes_on_from_its_last_block(pairs, tmp_path, monkeypatch):
-    monkeypatch.setattr(offline, "BLOCK", 20)
+    monkeypatch.setattr(blocks, "BLOCK", 20)
     succeeds(*pairs, "--method", "dss", "--out", tmp_path / "unbroken.csv")
-    search, searched = offline.Miner.search, []
+    search, searched = blocks.Miner.search, []
 
     def dying(miner, block):
         searched.append(block.rows[0])
         return search(miner, block) if len(searched) != 3 else 1 / 0
 
-    monkeypatch.setattr(offline.Miner, "search", dying)
+    monkeypatch.setattr(blocks.Miner, "search", dying)
     with pytest.raises(ZeroDivisionError):
         succeeds(*pairs, "--method", "dss", "--out", tmp_path / "out.csv")
     assert not (tmp_path / "out.csv").exists()

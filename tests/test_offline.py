@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy.optimize import linear_sum_assignment
 
-from hardneg.miners import NEGATIVE, POSITIVE, REASONS, Embeddings, InputError, Relations, Selection, mine, offline
+from hardneg.miners import NEGATIVE, POSITIVE, REASONS, Embeddings, InputError, Relations, Selection, mine
+from hardneg.miners.offline import blocks
 from tests.pairs import random_columns
 from tests.test_search import METRICS, brute_scores
 
@@ -48,7 +49,7 @@ def random_case(seed, /, **settings):
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(offline, "BLOCK", 25)
+    monkeypatch.setattr(blocks, "BLOCK", 25)
 
 
 @pytest.mark.parametrize("method", ["top", "semi-hard"])

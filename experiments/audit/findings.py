@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from hardneg.experiments.audit import draw, folder
+from hardneg.experiments.audit.start import review_page
 from hardneg.experiments.data import verdicts
 from hardneg.experiments.data.verdicts import PAIR
 from hardneg.experiments.report import page
@@ -59,7 +60,7 @@ def report(audit: folder.Audit) -> dict[str, Any]:
     with audit.storage.locked():
         if waiting:
             open_pairs = [pair for pair in content["pairs"] if pair["pair"] in waiting]
-            audit.storage.write(folder.DISPUTES, folder.review_page(content["id"], open_pairs, "adjudicator"))
+            audit.storage.write(folder.DISPUTES, review_page(content["id"], open_pairs, "adjudicator"))
         elif folder.DISPUTES in audit.storage.names():
             audit.storage.delete(folder.DISPUTES)
         name = f"Audit of {content['mined'].removesuffix('.record.json')}"

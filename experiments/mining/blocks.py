@@ -14,7 +14,8 @@ from hardneg.experiments.data.views import Progress
 from hardneg.experiments.mining.problem import Problem
 from hardneg.experiments.mining.vectors import Spread
 from hardneg.experiments.storage import replacing
-from hardneg.miners.offline import Anchors, Block, Mined, Miner, gallery_for
+from hardneg.miners.offline.blocks import Anchors, Block, Mined, Miner, gallery_for
+from hardneg.miners.offline.settling import settle
 from hardneg.miners.peers import Peers
 from hardneg.miners.positives import nearest_positives
 from hardneg.miners.search.approximate import SAMPLE, recall
@@ -59,7 +60,7 @@ class Blocks:
                 np.savez(out, *block)
             self.done[file] = block
             progress("searching", len(self.done), len(self.spans))
-        return self.miner.settle(self.anchors, [self.done.pop(file) for file in self.spans])
+        return settle(self.miner, self.anchors, [self.done.pop(file) for file in self.spans])
 
     def estimates(self, mined: Mined) -> dict[str, float | None]:
         """From a sample: the median rank of the kept pairs among all candidates, and an approximate index's recall."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from hardneg.experiments.data import built_in
-from hardneg.experiments.mining import formats
+from hardneg.experiments.mining import formats, layouts
 from hardneg.miners import Metric, Selection
 from hardneg.miners.errors import InputError, refuse_unknown
 from hardneg.miners.search import Method
@@ -40,7 +40,7 @@ class Order:
 
     def __post_init__(self) -> None:
         named = {"metric": get_args(Metric), "index": get_args(Method), "format": formats.WRITERS}
-        for name, known in (named | {"input_format": formats.INPUTS}).items():
+        for name, known in (named | {"input_format": layouts.INPUTS}).items():
             if (value := getattr(self, name)) is not None:
                 refuse_unknown(f"--{name.replace('_', '-')}", value, known)
         if bool(self.model) == bool(self.queries):

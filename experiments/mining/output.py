@@ -20,7 +20,7 @@ from hardneg.experiments.mining.source import Source
 from hardneg.experiments.runs import to_json
 from hardneg.experiments.storage import Storage, redacted
 from hardneg.miners import InputError
-from hardneg.miners.offline import FILTERS, REASONS, Mined
+from hardneg.miners.offline.blocks import FILTERS, REASONS, Mined
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from hardneg.experiments.data.manifest import COLUMNS, Manifest
 from hardneg.experiments.data.tables import read_table
 from hardneg.experiments.data.verdicts import CORPUS
 from hardneg.experiments.data.views import ABSENT, Progress, names_files, read_view
-from hardneg.experiments.mining import formats
+from hardneg.experiments.mining import layouts
 from hardneg.experiments.mining.order import Order
 from hardneg.experiments.recipe import Data
 from hardneg.miners import InputError
@@ -37,7 +37,7 @@ class Source:
 
     data: Dataset
     inputs: Inputs
-    converted: formats.Converted
+    converted: layouts.Converted
     own: int
     anchors: np.ndarray
     candidates: np.ndarray
@@ -51,10 +51,10 @@ class Source:
                 raise InputError(f"{order.manifest} takes no --corpus.")
             data = Dataset.load(settings, inputs := inputs or Images(), progress)
             data = replace(data, references=None) if order.queries and not order.references else data
-            converted, own = formats.Converted(data.manifest.table, np.arange(len(data)), len(data), []), len(data)
+            converted, own = layouts.Converted(data.manifest.table, np.arange(len(data)), len(data), []), len(data)
         else:
-            table = read_table(Path(order.manifest), COLUMNS, order.columns, settings.columns, formats.NAMES)
-            converted = formats.convert(table, order.manifest, order.input_format)
+            table = read_table(Path(order.manifest), COLUMNS, order.columns, settings.columns, layouts.NAMES)
+            converted = layouts.convert(table, order.manifest, order.input_format)
             manifest = Manifest.checked(order.manifest, converted.table)
             splits.refuse_leaks(manifest, settings, "--holdout")
             sides = SIDES[: 2 if order.references or (order.model and "reference" in manifest) else 1]

@@ -1,0 +1,98 @@
+"""Writes a new audit's files."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from hardneg.experiments.audit import draw, items
+from hardneg.experiments.audit.folder import DISPUTES, FORMAT, LEDGER, PAGE, RECORD, REPORT, RESULT, SHEET, Audit
+from hardneg.experiments.data import verdicts, writing
+from hardneg.experiments.data.tables import read_table
+from hardneg.experiments.data.verdicts import FIELDS, PAIR
+from hardneg.experiments.data.views import Progress
+from hardneg.experiments.mining.record import Record
+from hardneg.experiments.report import page
+from hardneg.experiments.runs import to_json
+from hardneg.miners import InputError
+
+
+def start(
+    audit: Audit, record: Record, budget: int, share: float, seed: int, family: str | None, progress: Progress
+) -> None:
+    """Draw the pairs. The verdicts that the mining used begin the ledger, so that one file carries them all."""
+    folder = audit.storage.on_disk()
+    if taken := {RECORD, LEDGER, PAGE, SHEET, DISPUTES, REPORT, RESULT} & set(audit.storage.names()):
+        raise InputError(f"{folder} already holds {min(taken)}, and verdicts are never replaced. Choose another --out.")
+    problem = record.problem(progress)
+    source, manifest, mined = problem.source, problem.source.data.manifest, draw.mined_pairs(record, problem)
+    if not manifest.has_ids:
+        raise InputError(f"Verdicts are kept by id, so {manifest.source} needs an id column.")
+    columns = ["label" if "label" in manifest else "id"]
+    columns += [
+        name.lower() for name in [family or "family"] if (family or name in manifest) and len(manifest.column(name))
+    ]
+    earlier = pd.DataFrame(columns=FIELDS, dtype=str)
+    if record.order.verdicts:
+        path = Path(record.order.verdicts)
+        earlier = verdicts.read_lines(path, read_table(path, FIELDS, may_be_empty=True))
+        earlier = verdicts.with_known_ids(earlier, path, manifest.table["id"], manifest.source)
+
+    chosen, slices = draw.draw(problem, mined, budget, share, seed), source.data.slices(None)
+    identity = hashlib.sha256(chosen.to_csv().encode() + record.content["pairs_sha256"].encode()).hexdigest()[:8]
+    pairs = []
+    for number, pair in enumerate(chosen.to_dict("records"), 1):
+        anchor, candidate, views = pair["anchor"], pair["candidate"], source.data.views
+        shown = {"anchor": (views[0], anchor), "candidate": (views[-1], candidate)}
+        shown |= {"match": (views[1], anchor)} if views[1:] and views[1].present[anchor] else {}
+        pairs.append(
+            {"pair": f"p{number}-{identity}", PAIR[0]: manifest.id(anchor), PAIR[1]: manifest.id(candidate)}
+            | {
+                name: None if pd.isna(pair.get(name)) else pair[name]
+                for name in ("drawn", "hardness", "score", "positive_score")
+            }
+            | {"signs": [sign for sign in draw.SIGNS if pair.get(sign) is True]}
+            | {"slices": {name: manifest.table[name].iloc[anchor] for name in slices}}
+            | {"items": {name: items.described(source, *where) for name, where in shown.items()}}
+        )
+        progress("preparing the items", number, len(chosen))
+    content = {
+        "format": FORMAT,
+        "id": identity,
+        "mined": record.path.name,
+        "mined_pairs": len(mined),
+        "seed": seed,
+        "two_views": problem.relations.two_views,
+        "suppliers": draw.suppliers(problem, mined, columns),
+        "held_out": manifest.table["id"][source.held_out].tolist(),
+        "training": manifest.table["id"][~source.held_out].tolist(),
+        "pairs": pairs,
+    }
+    with audit.storage.locked():
+        audit.storage.write(PAGE, review_page(identity, pairs, "person"))
+        writing.write_table(folder / SHEET, [_sheet(pairs)])
+        audit.storage.write(RECORD, to_json(content))
+        audit.append(earlier)
+
+
+def review_page(identity: str, pairs: list[dict[str, Any]], role: str) -> bytes:
+    """It shows neither scores nor why a pair was drawn, so that reviewers judge blind."""
+    shown = [
+        {"pair": pair["pair"]}
+        | {name: {k: v for k, v in item.items() if k in ("id", "text", "uri")} for name, item in pair["items"].items()}
+        for pair in pairs
+    ]
+    return page(
+        "review.html",
+        name="Review" if role == "person" else "Disputes",
+        data={"id": identity, "role": role, "pairs": shown},
+    )
+
+
+def _sheet(pairs: list[dict[str, Any]]) -> dict[str, list[str]]:
+    columns = {name: [pair[name] for pair in pairs] for name in ("pair", *PAIR)}
+    for end in ("anchor", "match", "candidate"):
+        if any(cells := [pair["items"].get(end, {}).get("content", "") for pair in pairs]):
+            columns[end] = cells
+    return columns | {"verdict": [""] * len(pairs), "reviewer": [""] * len(pairs)}
