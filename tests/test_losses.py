@@ -31,7 +31,7 @@ class Held:
         self.arguments = [
             "train",
             pictures,
-            OWN,
+            *OWN,
             f"encoder.fail={folder}",
             "--out",
             folder / "run",
