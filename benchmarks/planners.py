@@ -32,7 +32,7 @@ def main(out: Path, dialogs: Path, tasks: list[str]) -> None:
         recipe, epochs, half = TASKS[task]
         variants = {DSS: "random, then DSS", f"epochs={half}": "graph, short", f"{DSS} epochs={half}": "DSS, short"}
         variants |= {PUBLISHED: "GPS, then DSS"} if task == "earth" else {}
-        command = [sys.executable, "-m", "hardneg", "compare", *shlex.split(recipe), f"epochs={epochs}", "seed=10"]
+        command = [sys.executable, "-m", "hardneg", "compare", *shlex.split(recipe), f"epochs={epochs}", "seed=20"]
         command += [f"--variant={v}" for v in variants]
         command += [f"data.manifest={dialogs}"] * (task == "dialogs")
         subprocess.run([*command, "--out", out / task], check=True, cwd=Path(__file__).parent, stdout=sys.stderr)

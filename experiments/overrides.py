@@ -99,7 +99,9 @@ def _asks_for_dss(layers: list[Layer]) -> bool:
     for layer in layers:
         if use := layer.get("planner.use", layer.get("planner")):
             return use == "dss"
-        if keys := {"k", "warmup", "group", "jitter", "memory"} & {key.removeprefix("planner.") for key in layer}:
+        if keys := {"k", "warmup", "group", "jitter", "memory", "patience"} & {
+            key.removeprefix("planner.") for key in layer
+        }:
             return keys <= {"k", "warmup"}
     return False
 

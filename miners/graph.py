@@ -1,5 +1,6 @@
 """Batches from groups of the neighbour graph, in which most rows meet their own hardest negative."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +28,8 @@ class Graph(Refreshing):
         pool: how many negatives are mined for each row.
         jitter: the mean of an exponential delay on each pair's rank, so that epochs differ.
         memory: see `Planner`. With None, each refresh embeds every row anew.
+        patience: mining ends once validation has fallen in this many mined epochs running, while the model got most
+            of its batches right: it is then learning them by heart. With None, it never ends.
         per_identity: the most pairs that one label, or without one a content, may be in, at either end.
         switch_epoch: the first epoch of mined batches. They are random before it.
         refresh_every: how many epochs the lists serve.
@@ -43,6 +46,7 @@ class Graph(Refreshing):
     pool: int = 8
     jitter: float = 0.5
     memory: float | None = 0.5
+    patience: int | None = 2
     per_identity: int | None = None
     switch_epoch: int = 2
     refresh_every: int = 1
@@ -50,11 +54,20 @@ class Graph(Refreshing):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        at_least_one(self, "group", "pool", "per_identity")
+        at_least_one(self, "group", "pool", "patience", "per_identity")
         if not 0 <= (self.memory or 0) < 1:
             raise InputError(f"memory must be at least 0 and below 1, not {self.memory}.")
         if self.jitter < 0:
             raise InputError(f"jitter must be at least 0, not {self.jitter}.")
+
+    def gives_up(self, history: Sequence[Mapping[str, float]]) -> bool:
+        scores = [next(m[key] for key in ("val/mrr", *m) if key in m and key.startswith("val/")) for m in history]
+        falls = 0
+        for at in range(max(1, self.switch_epoch - 1), len(history)):
+            falls = falls + 1 if scores[at] < scores[at - 1] else 0
+            if self.patience and falls >= self.patience and history[at].get("train/accuracy", 1) > 0.5:
+                return True
+        return False
 
     def search(self, epoch: Epoch, table: Embeddings, rows: np.ndarray) -> np.ndarray:
         return similar_negatives(

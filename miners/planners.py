@@ -1,5 +1,6 @@
 """Planners decide which rows share a batch."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal, get_args
@@ -78,6 +79,10 @@ class Planner:
     def settle(self, epoch: Epoch, table: Embeddings, lists: np.ndarray) -> np.ndarray:
         """Whatever must be decided over all rows' lists together."""
         return lists
+
+    def gives_up(self, history: Sequence[Mapping[str, float]]) -> bool:
+        """Whether the rest of a run should have random batches, given the metrics of each epoch so far."""
+        return False
 
     def passes(self, relations: Relations) -> int:
         """How many times an epoch shows each row."""

@@ -158,3 +158,12 @@ def test_the_cap_per_identity_keeps_a_hub_from_gathering_everyone():
         next((rows < 16).sum() for rows in Graph(per_identity=cap).plan(epoch, lists) if 0 in rows) for cap in (None, 2)
     ]
     assert with_hub[0] == 16 and with_hub[1] < 8
+
+
+@pytest.mark.parametrize(
+    ("scores", "accuracy", "ends"),
+    [([1, 3, 2, 1, 9], 0.9, True), ([1, 3, 2, 1], 0.3, False), ([1, 3, 2, 4, 3], 0.9, False), ([3, 2], 0.9, False)],
+)
+def test_mining_ends_for_good_once_it_is_learned_by_heart(scores, accuracy, ends):
+    history = [{"train/accuracy": accuracy, "val/recall_at_1": 0, "val/mrr": score} for score in scores]
+    assert Graph().gives_up(history) == ends and not Graph(patience=None).gives_up(history)

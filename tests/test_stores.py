@@ -13,7 +13,7 @@ import requests
 from hardneg.experiments import lease
 from hardneg.experiments.storage import Storage
 from hardneg.experiments.training import checkpoints
-from hardneg.miners import InputError
+from hardneg.miners import Graph, InputError
 from hardneg.orchestration import tracking
 from hardneg.orchestration.tracking_store import TrackingStore
 from tests import clusters
@@ -190,3 +190,15 @@ def test_files_that_cannot_be_stored_hold_up_nothing_else(pictures, tracking_uri
     monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "unwritable")
     assert "has not got everything" in succeeds("train", pictures, "--out", tmp_path / "run", *ALONE)
     assert [run.info.status for run in client.search_runs([experiment])] == ["FINISHED"]
+
+
+def test_a_run_that_gave_up_mining_resumes_without_it(pictures, tmp_path, monkeypatch):
+    monkeypatch.setattr(Graph, "gives_up", lambda _, history: len(history) >= 2)
+    run = "train", pictures, "planner.use=graph", *ALONE, "--out"
+    stages = [
+        line.split()[2] for line in succeeds(*run, tmp_path / "unbroken").splitlines() if line.startswith("epoch")
+    ]
+    assert stages == ["random", "graph", "random", "random"]
+    stopped_after(3, *run, tmp_path / "run")
+    succeeds(*run, tmp_path / "run")
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")

@@ -40,11 +40,14 @@ class Trainer:
             if self.job.purpose == "sweep" and self.peers.leaders(self.job.run.stopped):
                 break
             epoch, watch = replace(first, number=number, batch_size=state.batch_size), Stopwatch()
-            if self.planner.refreshes(number):
+            if self.peers.leaders(self.planner.gives_up([record["metrics"] for record in state.history])):
+                mining.give_up()
+                state.neighbours = None
+            if mining.planner.refreshes(number):
                 state.neighbours = mining.refresh(epoch, watch)
                 steps = sum(record["metrics"]["train/steps"] for record in state.history)
                 state.mined_after = {"epoch": state.epoch, "step": steps}
-            batches = mining.plan(epoch, watch)
+            batches, stage = mining.plan(epoch, watch), mining.planner.stage(number)
             mined = None if state.neighbours is None else self.planner.in_use(number, state.neighbours)
             examples = Examples(len(epoch.relations), mined)
             with watch.timing("training"):
@@ -52,13 +55,14 @@ class Trainer:
             with watch.timing("validation"):
                 metrics = self.evaluator.score(self.job.data, "val", self.embed).mean()
 
-            state.epoch, state.examples = number, examples.added_to(state.examples, number, self.planner.stage(number))
+            state.epoch, state.examples = number, examples.added_to(state.examples, number, stage)
             if self.recipe.growth:
                 state.batch_size = self.recipe.growth.next(state.batch_size, statistics["active"])
             state.memory = mining.memory.whole() if mining.memory and number < self.recipe.epochs else None
             found: Metrics = {} if mined is None else {"rows_without_negatives": int((mined[:, 0] < 0).sum())}
             self.save(
                 state,
+                stage,
                 train=statistics,
                 val=metrics,
                 mining=found | mining.measured.pop(number, {}),
@@ -76,13 +80,13 @@ class Trainer:
         self.optimizer.restore(moments, state.scaler)
         return state
 
-    def save(self, state: State, **groups: Metrics) -> None:
+    def save(self, state: State, stage: str, **groups: Metrics) -> None:
         primary, score = next(iter(groups["val"].items()))
         if all(score >= record["metrics"][f"val/{primary}"] for record in state.history):
             state.best_epoch = state.epoch
         record: Record = {
             "epoch": state.epoch,
-            "stage": self.planner.stage(state.epoch),
+            "stage": stage,
             "best_epoch": state.best_epoch,
             "warning": self.model.objective.diagnose(groups["train"]),
             "metrics": {f"{group}/{name}": value for group in groups for name, value in groups[group].items()},

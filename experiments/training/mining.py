@@ -13,7 +13,7 @@ from hardneg.experiments.training.memory import Memory
 from hardneg.experiments.training.model import Model
 from hardneg.experiments.training.runtime import Runtime
 from hardneg.experiments.training.stopwatch import Stopwatch
-from hardneg.miners import Embeddings, Epoch, Planner
+from hardneg.miners import Embeddings, Epoch, Planner, Random
 from hardneg.miners.search.approximate import SAMPLE, recall
 
 
@@ -26,6 +26,7 @@ class Mining:
         self.planner, self.runtime, self.table, self.peers = planner, runtime, runtime.table, runtime.peers
         self.attempt = self.peers.leaders(uuid4().hex)  # keeps an earlier attempt's rows out of the table
         self.version: Hashable = None
+        self.given_up = False
         self.measured: dict[int, dict[str, float]] = {}  # by the epoch of the refresh
         if neighbours is not None:
             self.version = self.attempt, 0
@@ -58,6 +59,11 @@ class Mining:
         with watch.timing("packing"):
             return self.table.settle(epoch.number, epoch.batch_size, self.version)
 
+    def give_up(self) -> None:
+        self.planner, self.memory, self.given_up = Random(), None, True
+
     def plan(self, epoch: Epoch, watch: Stopwatch) -> list[np.ndarray]:
         with watch.timing("packing"):
+            if self.given_up:
+                return self.planner.plan(epoch)
             return self.table.plan(epoch.number, epoch.batch_size, self.version)
