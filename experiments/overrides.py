@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from hardneg.experiments import limits, parts
 from hardneg.experiments.data import built_in
 from hardneg.experiments.recipe import Recipe, flatten
 from hardneg.experiments.storage import Storage
+from hardneg.miners import DSS, Graph
 from hardneg.miners.errors import InputError, choices
 
 RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
@@ -41,9 +42,10 @@ class Request:
 
     def recipe(self) -> Recipe:
         base = apply({"planner": dict(Recipe.model_fields["planner"].default)}, *_built_in_layers(self.base))
-        if base["planner"]["use"] == "graph" and _asks_for_dss(self.layers):
-            base["planner"] = {"use": "dss"} | TUNED_DSS.get(self.base or "", {})
-        return Recipe.resolve(apply(base, *self.layers))
+        layers, dss = list(self.layers), {"use": "dss"} | TUNED_DSS.get(self.base or "", {})
+        if base["planner"]["use"] == "graph" and (at := _where_dss_begins(layers)) is not None:
+            layers.insert(at, flatten({"planner": dss}))
+        return Recipe.resolve(apply(base, *layers))
 
     def resume(self, stored: Recipe, folder: str) -> Recipe:
         """The stored recipe, if no given key differs from it, with the keys that may change."""
@@ -94,16 +96,17 @@ def apply(settings: dict[str, Any], *layers: Layer) -> dict[str, Any]:
     return settings
 
 
-def _asks_for_dss(layers: list[Layer]) -> bool:
-    """Whether DSS's name, or a key that only it has, comes before any other planner's."""
-    for layer in layers:
-        if use := layer.get("planner.use", layer.get("planner")):
-            return use == "dss"
-        if keys := {"k", "warmup", "group", "jitter", "memory", "patience"} & {
-            key.removeprefix("planner.") for key in layer
-        }:
-            return keys <= {"k", "warmup"}
-    return False
+def _where_dss_begins(layers: list[Layer]) -> int | None:
+    """If DSS's name or a key that only it has selects it: after the last layer that was meant for another planner."""
+    graph, dss = ({f"planner.{field.name}" for field in fields(planner)} for planner in (Graph, DSS))
+    begins = 0
+    for at, layer in enumerate(layers):
+        use = layer.get("planner.use", layer.get("planner"))
+        if use == "dss" or (not use and not begins and set(layer) & (dss - graph)):
+            return begins
+        if use or set(layer) & (graph - dss):
+            begins = at + 1
+    return None
 
 
 class _Loader(yaml.SafeLoader):

@@ -65,7 +65,8 @@ class Graph(Refreshing):
         falls = 0
         for at in range(max(1, self.switch_epoch - 1), len(history)):
             falls = falls + 1 if scores[at] < scores[at - 1] else 0
-            if self.patience and falls >= self.patience and history[at].get("train/accuracy", 1) > 0.5:
+            right = history[at].get("train/accuracy", 1 - history[at].get("train/active", 1))
+            if self.patience and falls >= self.patience and right > 0.5:
                 return True
         return False
 

@@ -27,6 +27,7 @@ class Display:
         self.bars = Progress(*columns, console=self.console, transient=True, refresh_per_second=4)
         self.bars.disable = not self.console.is_interactive
         self.bar = self.bars.add_task("", total=None)
+        self.stage: str | None = None
         self.twentieths: dict[str, int] = {}
 
     @contextmanager
@@ -51,7 +52,9 @@ class Display:
             self.say(f"{task}: {done:,} of {total:,}")
 
     def epoch(self, record: Record, epochs: int) -> None:
-        metrics = record["metrics"]
+        if record["stage"] == "random" and self.stage not in (None, "random"):
+            self.say("Validation fell while the mined batches were being learned by heart, so mining ends here.")
+        metrics, self.stage = record["metrics"], record["stage"]
         primary, score = next(iter(metrics_of(record, "val").items()))
         seconds = sum(metrics_of(record, "seconds").values())
         words = [f"epoch {record['epoch']:>{len(str(epochs))}}/{epochs}", f"{record['stage']:<6}"]

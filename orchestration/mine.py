@@ -73,10 +73,10 @@ def run_mining(asked: Order | record.Record, out: str, workers: int, overwrite: 
             error.add_note("The same command goes on from here.")
             raise
     _summarise(written, order, Path(out), display)
-    if (
-        isinstance(asked, record.Record)
-        and path.suffixes[-1:] == Path(asked.path.name.removesuffix(record.SUFFIX)).suffixes[-1:]
-    ):
+    if order.model:
+        folder = asked.path.parent if isinstance(asked, record.Record) else Path(out).parent
+        display.say(f"The vectors are cached in {folder / CACHE}, which you may delete.")
+    if isinstance(asked, record.Record) and asked.path.name.endswith("".join(path.suffixes) + record.SUFFIX):
         same = written["sha256"] == asked.content["sha256"]
         display.say(f"The output {'is identical to' if same else 'differs from'} the one that the record describes.")
 
@@ -90,7 +90,7 @@ def _summarise(written: dict[str, Any], order: Order, out: Path, display: Displa
     notes = {
         "held_out": "held-out rows took no part.",
         "copies": "candidates repeat another's content, which counts once.",
-        "without_a_positive": "anchors have no positive, so no margin or band applies to them.",
+        "without_a_positive": "anchors have no positive, and so no margin.",
         "not_in_the_format": f"anchors lack a positive or enough negatives for {order.format}, "
         f"and are only in {out}{record.PAIRS}.",
         "escaped_ids": "ids got an apostrophe, lest a spreadsheet run them. Write Parquet to keep them as they are.",
@@ -107,5 +107,3 @@ def _summarise(written: dict[str, Any], order: Order, out: Path, display: Displa
     for reason, missing in written["shortfalls"].items():
         say(f"Shortfall: {len(missing):,} anchors lack {sum(missing.values()):,} negatives, because {REASONS[reason]}.")
     say(f"Wrote {counts['rows']:,} rows to {out}, and the record to {out}{record.SUFFIX}")
-    if order.model:
-        say(f"The vectors are cached in {out.with_name(CACHE)}, which you may delete.")

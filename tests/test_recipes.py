@@ -102,6 +102,7 @@ def test_the_rate_warms_up_and_then_falls_along_a_cosine():
         (["planner.pool=4"], {"use": "graph", "pool": 4}),
         (["planner.use=dss"], {"use": "dss", "switch_epoch": 3, "refresh_every": 2}),
         (["planner.warmup=gps", "planner.pool=40"], {"use": "dss", "switch_epoch": 3, "warmup": "gps", "pool": 40}),
+        (["planner.use=graph"], {"use": "graph"}),
         (["planner.use=gps", "planner.k=4"], {"use": "gps", "k": 4}),
     ],
 )
@@ -112,7 +113,10 @@ def test_dss_is_selected_by_its_name_or_its_own_keys(overrides, expected):
 def test_naming_dss_keeps_a_files_planner_settings_and_drops_the_graphs(tmp_path):
     for given, kept in {"pool: 32": 32, "group: 8, pool: 32": None}.items():
         (tmp_path / "recipe.yaml").write_text(f"extends: earth\nplanner: {{{given}}}")
-        assert recipe(str(tmp_path / "recipe.yaml"), "planner.use=dss").planner["pool"] == kept
+        assert recipe(str(tmp_path / "recipe.yaml"), "planner.use=dss").planner.items() >= {
+            ("pool", kept),
+            ("switch_epoch", 3),
+        }
 
 
 def test_numbers_with_leading_zeros_are_not_octal(tmp_path):

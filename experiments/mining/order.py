@@ -73,7 +73,6 @@ class Order:
         if selection.method == "semi-hard" and chosen.get("margin") is not None:
             raise InputError("--method semi-hard takes --band, and no --margin.")
         rest = {name: value for name, value in given.items() if name not in chosen}
-        rest |= {"format": "flag-embedding"} if rest.get("format", "").lower() in ("flag", "flagembedding") else {}
         rest |= {"manifest": manifest, "selection": selection, "columns": columns}
         rest |= {name: str(Path(rest[name]).expanduser()) for name in PATHS if rest.get(name, "")[:2] == "~/"}
         return cls(**rest)

@@ -22,6 +22,8 @@ from hardneg.experiments.storage import Storage, redacted
 from hardneg.miners import InputError
 from hardneg.miners.offline.blocks import FILTERS, REASONS, Mined
 
+WRITING = "writing"  # an empty file among the blocks, once the output is being written
+
 
 @dataclass(frozen=True)
 class Output:
@@ -45,8 +47,7 @@ class Output:
             )
         if self.path.resolve() in [Path(path).resolve() for name in PATHS if (path := getattr(order, name))]:
             raise InputError(f"{self.path} is one of the inputs. Choose another --out.")
-        # An output without its record, but with its blocks, is what a kill between the two writes leaves.
-        if self.beside(record.SUFFIX).exists() or not any(self.work.glob("*.npz")):
+        if not (self.work / WRITING).exists():  # or the files are this job's own, from just before a kill
             names = [self.beside(suffix).name for suffix in ("", record.SUFFIX, record.PAIRS)]
             Storage(self.path.parent).refuse_to_replace(names, overwrite)
         with Storage(self.work).locked():
@@ -78,7 +79,7 @@ class Output:
             *(table["id"], table.get("query", blank), table.get(source.data.views[-1].side, blank)),
             *(problem.relations.contents.queries, names, table.filter(["prompt", "type"])),
         )
-        self.beside(record.SUFFIX).unlink(missing_ok=True)
+        (self.work / WRITING).touch()
         self.beside(record.PAIRS).unlink(missing_ok=True)
         scores = order.scores or (source.converted.had_scores and order.format == "flag-embedding")
         rows, pairs = writing.write_table(self.path, result.tables(order.format, scores)), self.path

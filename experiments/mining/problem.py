@@ -57,6 +57,8 @@ class Problem:
         data = source.data
         if data.manifest.places is None and (order.positive_within or order.negative_beyond):
             raise InputError(f"A radius is given, but {order.manifest} has no positions.")
+        if data.manifest.places is None:  # a run's radii then mean nothing
+            settings = settings.model_copy(update={"positive_within": 0, "negative_beyond": None})
         if run or made.get("trained_on"):
             seen = run.splits().query("split == 'train'") if run else pd.DataFrame(made["trained_on"])
             source.refuse_seen(seen, str(run or made["model"]), settings)

@@ -57,6 +57,7 @@ class Record:
         name = self.path.name.removesuffix(SUFFIX) + PAIRS * (self.order.format != "pairs")
         if not (path := self.path.with_name(name)).is_file() or file_hash(path) != self.content["pairs_sha256"]:
             raise InputError(
-                f"{path} is missing, or changed after the mining. Rebuild it with: hardneg mine {self.path}"
+                f"{path} is missing, or changed after the mining. Rebuild it with: hardneg mine {self.path} "
+                f"--out {str(self.path).removesuffix(SUFFIX)} --overwrite"
             )
         return path

@@ -42,7 +42,7 @@ class Trainer:
             epoch, watch = replace(first, number=number, batch_size=state.batch_size), Stopwatch()
             if self.peers.leaders(self.planner.gives_up([record["metrics"] for record in state.history])):
                 mining.give_up()
-                state.neighbours = None
+                state.neighbours, state.mined_after = None, {}
             if mining.planner.refreshes(number):
                 state.neighbours = mining.refresh(epoch, watch)
                 steps = sum(record["metrics"]["train/steps"] for record in state.history)

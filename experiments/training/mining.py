@@ -13,7 +13,7 @@ from hardneg.experiments.training.memory import Memory
 from hardneg.experiments.training.model import Model
 from hardneg.experiments.training.runtime import Runtime
 from hardneg.experiments.training.stopwatch import Stopwatch
-from hardneg.miners import Embeddings, Epoch, Planner, Random
+from hardneg.miners import DSS, Embeddings, Epoch, Graph, Planner, Random
 from hardneg.miners.search.approximate import SAMPLE, recall
 
 
@@ -50,9 +50,9 @@ class Mining:
             references = torch.tensor(whole[:, -1], device=self.peers.device)
             table = Embeddings(whole[:, 0], references, self.model.objective.metric)
             lists = self.planner.search(epoch, table, np.arange(share.start, share.stop))
-            if getattr(self.planner, "index", "exact") != "exact" and self.peers.leads:
+            if isinstance(self.planner, DSS | Graph) and self.planner.index != "exact" and self.peers.leads:
                 sample = np.sort(epoch.rng().permutation(len(lists))[:SAMPLE])
-                exact = replace(self.planner, index="exact").search(epoch, table, share.start + sample)  # type: ignore[type-var]
+                exact = replace(self.planner, index="exact").search(epoch, table, share.start + sample)
                 self.measured[epoch.number] = {"recall": recall(lists[sample], exact)}
             self.table.write_lists(self.version, share.start, lists)
             self.peers.wait()

@@ -26,7 +26,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 RECIPES = "earth, glyphs, images, text, sample4geo, minkloc3d, lvs, avsd, lap, semi-hard"
 SWEEPS = "earth-dss, glyphs-margin, minkloc3d-radii, lvs-thresholds, lap-noise"
 
-Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="As in planner.k=16.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="As in epochs=16.")]
 Out = Annotated[str | None, Option(metavar="DIR", help="A path or URI. Give it again to resume.")]
 RecipeName = Annotated[str, Argument(help=f"A YAML file, or one of: {RECIPES}.")]
 

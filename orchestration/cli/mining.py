@@ -95,7 +95,9 @@ def draw(
 def add(
     folder: Folder,
     files: Annotated[list[Path], Argument(metavar="FILE...", help="The page's export, or a filled-in review.csv.")],
-    reviewer: Annotated[str | None, Option(help="For lines that name none. By default, the file's name.")] = None,
+    reviewer: Annotated[
+        str | None, Option(help="For lines that name none. Else each file is one more reviewer.")
+    ] = None,
     role: Annotated[str | None, Option(help="person, adjudicator or model, for every line.")] = None,
 ) -> None:
     """Append reviewers' verdicts, and report."""
