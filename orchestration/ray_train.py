@@ -142,7 +142,7 @@ class _Listener(Thread):
         try:
             while not (self.ending and self.news.empty()):
                 with suppress(Empty):
-                    self._take(self.news.get(timeout=0.2))
+                    self._take(self.news.get(timeout=1))
         except Exception as error:
             self.error = self.error or error
             if not self.ending:
@@ -187,9 +187,9 @@ def _work(config: dict[str, _Work]) -> None:
 
     def progress(task: str, done: int, total: int) -> None:
         nonlocal last_sent
-        if peers.leads and time.monotonic() > last_sent + 0.25:
+        if peers.leads and time.monotonic() > last_sent + 1:
             last_sent = time.monotonic()
-            work.news.put_nowait(("progress", task, done, total))
+            work.news.actor.put.remote(("progress", task, done, total))  # without waiting for an answer
 
     with suppress(OSError):  # another node may not have it
         os.chdir(work.folder)
