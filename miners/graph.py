@@ -29,7 +29,8 @@ class Graph(Refreshing):
         jitter: the mean of an exponential delay on each pair's rank, so that epochs differ.
         memory: see `Planner`. With None, each refresh embeds every row anew.
         patience: mining ends once validation has fallen in this many mined epochs running, while the model got most
-            of its batches right: it is then learning them by heart. With None, it never ends.
+            of its batches right: it is then learning them by heart. Falls in a run's last quarter, where validation
+            has levelled off, do not count. With None, mining never ends.
         per_identity: the most pairs that one label, or without one a content, may be in, at either end.
         switch_epoch: the first epoch of mined batches. They are random before it.
         refresh_every: how many epochs the lists serve.
@@ -60,9 +61,9 @@ class Graph(Refreshing):
         if self.jitter < 0:
             raise InputError(f"jitter must be at least 0, not {self.jitter}.")
 
-    def gives_up(self, history: Sequence[Mapping[str, float]]) -> bool:
+    def gives_up(self, epoch: Epoch, history: Sequence[Mapping[str, float]]) -> bool:
         scores = [next(m[key] for key in ("val/mrr", *m) if key in m and key.startswith("val/")) for m in history]
-        falls = 0
+        history, falls = history[: epoch.of and 3 * epoch.of // 4], 0
         for at in range(max(1, self.switch_epoch - 1), len(history)):
             falls = falls + 1 if scores[at] < scores[at - 1] else 0
             right = history[at].get("train/accuracy", 1 - history[at].get("train/active", 1))

@@ -1,9 +1,9 @@
 """Planners decide which rows share a batch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from hardneg.miners.neighbours import nearby_negatives, similar_negatives
 from hardneg.miners.packing import pack
 from hardneg.miners.relations import Relations
 from hardneg.miners.search import Method, Metric
+from hardneg.miners.search.approximate import sampled_recall
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,12 @@ class Planner:
         """Whatever must be decided over all rows' lists together."""
         return lists
 
-    def gives_up(self, history: Sequence[Mapping[str, float]]) -> bool:
-        """Whether the rest of a run should have random batches, given the metrics of each epoch so far."""
+    def measure(self, epoch: Epoch, table: Embeddings, rows: np.ndarray, lists: np.ndarray) -> dict[str, float]:
+        """Figures to log about the lists that `search` gave for these rows."""
+        return {}
+
+    def gives_up(self, epoch: Epoch, history: Sequence[Mapping[str, float]]) -> bool:
+        """Whether this epoch and all later ones should have random batches, given each earlier one's metrics."""
         return False
 
     def passes(self, relations: Relations) -> int:
@@ -102,16 +107,23 @@ class Refreshing(Planner):
 
     switch_epoch: int
     refresh_every: int
+    index: Method = "exact"
 
     def __post_init__(self) -> None:
         at_least_one(self, "switch_epoch", "refresh_every")
-        refuse_unknown("index", getattr(self, "index", "exact"), get_args(Method))
+        refuse_unknown("index", self.index, get_args(Method))
 
     def stage(self, epoch: int) -> str:
         return "random" if epoch < self.switch_epoch else super().stage(epoch)
 
     def refreshes(self, epoch: int) -> bool:
         return epoch >= self.switch_epoch and (epoch - self.switch_epoch) % self.refresh_every == 0
+
+    def measure(self, epoch: Epoch, table: Embeddings, rows: np.ndarray, lists: np.ndarray) -> dict[str, float]:
+        if self.index == "exact":
+            return {}
+        exact = replace(cast(Any, self), index="exact")
+        return {"recall": sampled_recall(len(rows), lambda at: (lists[at], exact.search(epoch, table, rows[at])))}
 
     def lists_for(self, epoch: Epoch, neighbours: np.ndarray | None) -> np.ndarray | None:
         """None before the switch."""

@@ -19,7 +19,7 @@ def draw(mined: str, out: str, budget: int, share: float, seed: int, family: str
     if budget > folder.MOST:
         raise InputError(f"An audit holds at most {folder.MOST:,} pairs. Lower --budget.")
     display.status("looking for suspects")
-    start(audit := Audit(Storage(out)), Record.read(mined), budget, share, seed, family, display.progress)
+    audit = start(Storage(out), Record.read(mined), budget, share, seed, family, display.progress)
     counts = audit.pairs["drawn"].value_counts()
     display.say(
         f"Drew {counts.get('random', 0):,} of the {audit.content['mined_pairs']:,} mined pairs at random, and "

@@ -40,7 +40,8 @@ REASONS = {
 
 
 def run_mining(asked: Order | record.Record, out: str, workers: int, overwrite: bool, display: Display) -> None:
-    path, order = Storage(out).on_disk(), asked.order if isinstance(asked, record.Record) else asked
+    order, earlier = (asked, None) if isinstance(asked, Order) else (asked.order, asked)
+    path = Storage(out).on_disk()
     if jobs.is_temporary(path):
         raise InputError(f"{out} would land in the job's temporary folder, and be lost. Give --out a path that lasts.")
     output, spread = Output(path, order), None
@@ -52,13 +53,8 @@ def run_mining(asked: Order | record.Record, out: str, workers: int, overwrite: 
             spread = RaySpread(workers, stack, display)
         try:
             display.status("reading the data")
-            load = (
-                asked.problem
-                if isinstance(asked, record.Record)
-                else partial(Problem.load, order, path.parent, check=output.check)
-            )
-            problem = load(display.steps, spread or vectors.in_process)
-            output.check(problem.source)
+            load = earlier.problem if earlier else partial(Problem.load, order, path.parent)
+            problem = load(display.steps, spread=spread or vectors.in_process, check=output.check)
             if (read := problem.source.converted).kind != "manifest":
                 display.say(f"Reading it as {read.kind}: anchors in {read.names[0]}, positives in {read.names[1]}.")
             blocks = Blocks(problem, output.work)
@@ -74,10 +70,10 @@ def run_mining(asked: Order | record.Record, out: str, workers: int, overwrite: 
             raise
     _summarise(written, order, Path(out), display)
     if order.model:
-        folder = asked.path.parent if isinstance(asked, record.Record) else Path(out).parent
+        folder = earlier.path.parent if earlier else Path(out).parent
         display.say(f"The vectors are cached in {folder / CACHE}, which you may delete.")
-    if isinstance(asked, record.Record) and asked.path.name.endswith("".join(path.suffixes) + record.SUFFIX):
-        same = written["sha256"] == asked.content["sha256"]
+    if earlier and earlier.path.name.endswith("".join(path.suffixes) + record.SUFFIX):
+        same = written["sha256"] == earlier.content["sha256"]
         display.say(f"The output {'is identical to' if same else 'differs from'} the one that the record describes.")
 
 

@@ -162,8 +162,16 @@ def test_the_cap_per_identity_keeps_a_hub_from_gathering_everyone():
 
 @pytest.mark.parametrize(
     ("scores", "accuracy", "ends"),
-    [([1, 3, 2, 1, 9], 0.9, True), ([1, 3, 2, 1], 0.3, False), ([1, 3, 2, 4, 3], 0.9, False), ([3, 2], 0.9, False)],
+    [
+        ([1, 3, 2, 1, 9], 0.9, True),
+        ([1, 3, 2, 1], 0.3, False),
+        ([1, 3, 2, 4, 3], 0.9, False),
+        ([3, 2], 0.9, False),
+        ([*range(8), 2, 1], 0.9, False),
+        ([*range(7), 2, 1, 9], 0.9, True),
+    ],
 )
 def test_mining_ends_for_good_once_it_is_learned_by_heart(scores, accuracy, ends):
     history = [{"train/accuracy": accuracy, "val/recall_at_1": 0, "val/mrr": score} for score in scores]
-    assert Graph().gives_up(history) == ends and not Graph(patience=None).gives_up(history)
+    epoch = Epoch(len(history) + 1, 4, Relations(8), of=12)
+    assert Graph().gives_up(epoch, history) == ends and not Graph(patience=None).gives_up(epoch, history)

@@ -193,7 +193,7 @@ def test_files_that_cannot_be_stored_hold_up_nothing_else(pictures, tracking_uri
 
 
 def test_a_run_that_gave_up_mining_resumes_without_it(pictures, tmp_path, monkeypatch):
-    monkeypatch.setattr(Graph, "gives_up", lambda _, history: len(history) >= 2)
+    monkeypatch.setattr(Graph, "gives_up", lambda _, epoch, history: len(history) >= 2)
     run = "train", pictures, "planner.use=graph", *ALONE, "--out"
     stages = [
         line.split()[2] for line in succeeds(*run, tmp_path / "unbroken").splitlines() if line.startswith("epoch")

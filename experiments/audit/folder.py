@@ -1,7 +1,6 @@
 """An audit's folder, and its ledger of verdicts. docs/audit.md describes its files."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +23,13 @@ MOST = 10_000  # pairs in one audit
 @dataclass(frozen=True)
 class Audit:
     storage: Storage
+    content: dict[str, Any]  # of its record
 
     @classmethod
     def open(cls, location: str) -> "Audit":
         if RECORD not in (storage := Storage(location)).names():
             raise InputError(f"{storage} is not an audit's folder: it has no {RECORD}. Start with hardneg audit draw.")
-        return cls(storage)
-
-    @cached_property
-    def content(self) -> dict[str, Any]:
-        return read_json(self.storage, RECORD, FORMAT)
+        return cls(storage, read_json(storage, RECORD, FORMAT))
 
     @property
     def pairs(self) -> pd.DataFrame:

@@ -15,15 +15,16 @@ from hardneg.experiments.data.views import Progress
 from hardneg.experiments.mining.record import Record
 from hardneg.experiments.report import page
 from hardneg.experiments.runs import to_json
+from hardneg.experiments.storage import Storage
 from hardneg.miners import InputError
 
 
 def start(
-    audit: Audit, record: Record, budget: int, share: float, seed: int, family: str | None, progress: Progress
-) -> None:
+    storage: Storage, record: Record, budget: int, share: float, seed: int, family: str | None, progress: Progress
+) -> Audit:
     """Draw the pairs. The verdicts that the mining used begin the ledger, so that one file carries them all."""
-    folder = audit.storage.on_disk()
-    if taken := {RECORD, LEDGER, PAGE, SHEET, DISPUTES, REPORT, RESULT} & set(audit.storage.names()):
+    folder = storage.on_disk()
+    if taken := {RECORD, LEDGER, PAGE, SHEET, DISPUTES, REPORT, RESULT} & set(storage.names()):
         raise InputError(f"{folder} already holds {min(taken)}, and verdicts are never replaced. Choose another --out.")
     problem = record.problem(progress)
     source, manifest, mined = problem.source, problem.source.data.manifest, draw.mined_pairs(record, problem)
@@ -69,11 +70,12 @@ def start(
         "training": manifest.table["id"][~source.held_out].tolist(),
         "pairs": pairs,
     }
-    with audit.storage.locked():
-        audit.storage.write(PAGE, review_page(identity, pairs, "person"))
+    with storage.locked():
+        storage.write(PAGE, review_page(identity, pairs, "person"))
         writing.write_table(folder / SHEET, [_sheet(pairs)])
-        audit.storage.write(RECORD, to_json(content))
-        audit.append(earlier)
+        (audit := Audit(storage, content)).append(earlier)
+        storage.write(RECORD, to_json(content))  # last, so that no audit ever lacks the earlier verdicts
+    return audit
 
 
 def review_page(identity: str, pairs: list[dict[str, Any]], role: str) -> bytes:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import zipfile
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from hardneg.miners.offline.blocks import Anchors, Block, Mined, Miner, gallery_
 from hardneg.miners.offline.settling import settle
 from hardneg.miners.peers import Peers
 from hardneg.miners.positives import nearest_positives
-from hardneg.miners.search.approximate import SAMPLE, recall
+from hardneg.miners.search.approximate import SAMPLE, sampled_recall
 
 
 class Searcher:
@@ -72,13 +73,14 @@ class Blocks:
             ceilings = mined.scores[at, place].astype(float)
             above = exact.neighbours.index.search(self.anchors.block(at).queries, 1, ceilings + np.abs(ceilings) * 1e-6)
             found["median_unfiltered_rank"] = float(np.median(above.above.cpu().numpy() + 1))
+
+        def both(at: np.ndarray) -> Iterator[np.ndarray]:
+            block = self.anchors.block(at)
+            for miner in (self.miner, exact):
+                yield miner.neighbours.search(*block[:2], selection.depth, *miner.limits(block))[0].columns
+
         if exact is not self.miner:
-            block = self.anchors.block(np.sort(rng.permutation(len(self.anchors.rows))[:SAMPLE]))
-            lists = (
-                miner.neighbours.search(*block[:2], selection.depth, *miner.limits(block))[0]
-                for miner in (self.miner, exact)
-            )
-            found["recall"] = recall(*(each.columns for each in lists))
+            found["recall"] = sampled_recall(len(self.anchors.rows), both)
         return found
 
 

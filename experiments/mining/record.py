@@ -9,7 +9,6 @@ import pandas as pd
 
 from hardneg.experiments.data.verdicts import PAIR
 from hardneg.experiments.data.views import Progress
-from hardneg.experiments.mining import vectors
 from hardneg.experiments.mining.order import Order
 from hardneg.experiments.mining.problem import Problem
 from hardneg.experiments.runs import read_json
@@ -43,10 +42,13 @@ class Record:
         except (KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged, or is not a record of hardneg mine.") from error
 
-    def problem(self, progress: Progress, spread: vectors.Spread = vectors.in_process) -> Problem:
-        """The inputs, which must be as they were. Verdicts that were added since do not count."""
+    def problem(self, progress: Progress, **options: Any) -> Problem:
+        """The inputs, which must be as they were. Verdicts that were added since do not count.
+
+        `options` are those of `Problem.load`.
+        """
         verdicts = pd.DataFrame(self.content["verdicts"], columns=[*PAIR, "verdict"], dtype=str)
-        problem = Problem.load(self.order, self.path.parent, progress, spread, verdicts)
+        problem = Problem.load(self.order, self.path.parent, progress, verdicts=verdicts, **options)
         for name, then in self.content["hashes"].items():
             if problem.hashes.get(name) != then:
                 raise InputError(f"The {name} that {self.path} names changed after the mining. Mine again.")

@@ -40,34 +40,18 @@ class Trainer:
             if self.job.purpose == "sweep" and self.peers.leaders(self.job.run.stopped):
                 break
             epoch, watch = replace(first, number=number, batch_size=state.batch_size), Stopwatch()
-            if self.peers.leaders(self.planner.gives_up([record["metrics"] for record in state.history])):
-                mining.give_up()
-                state.neighbours, state.mined_after = None, {}
-            if mining.planner.refreshes(number):
-                state.neighbours = mining.refresh(epoch, watch)
-                steps = sum(record["metrics"]["train/steps"] for record in state.history)
-                state.mined_after = {"epoch": state.epoch, "step": steps}
-            batches, stage = mining.plan(epoch, watch), mining.planner.stage(number)
-            mined = None if state.neighbours is None else self.planner.in_use(number, state.neighbours)
-            examples = Examples(len(epoch.relations), mined)
+            plan = mining.plan(epoch, watch)
+            examples = Examples(len(epoch.relations), plan.neighbours)
             with watch.timing("training"):
-                statistics = self.steps.take(epoch, batches, examples, mining.memory)
+                statistics = self.steps.take(epoch, plan.batches, examples, mining.memory)
             with watch.timing("validation"):
                 metrics = self.evaluator.score(self.job.data, "val", self.embed).mean()
 
-            state.epoch, state.examples = number, examples.added_to(state.examples, number, stage)
+            state.epoch, state.examples = number, examples.added_to(state.examples, number, plan.stage)
             if self.recipe.growth:
                 state.batch_size = self.recipe.growth.next(state.batch_size, statistics["active"])
             state.memory = mining.memory.whole() if mining.memory and number < self.recipe.epochs else None
-            found: Metrics = {} if mined is None else {"rows_without_negatives": int((mined[:, 0] < 0).sum())}
-            self.save(
-                state,
-                stage,
-                train=statistics,
-                val=metrics,
-                mining=found | mining.measured.pop(number, {}),
-                seconds=watch.seconds,
-            )
+            self.save(state, plan.stage, train=statistics, val=metrics, mining=plan.metrics, seconds=watch.seconds)
         return {} if self.job.purpose == "sweep" else self.conclude(state)
 
     def restore(self) -> State:

@@ -1,5 +1,6 @@
 """Approximate search by faiss, for tables too large to search exactly on CPUs."""
 
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -87,6 +88,11 @@ def build_index(references: Any, metric: Metric, groups: Any, method: Method, de
     if method == "exact" or len(references) < FEWEST:
         return Index(references, metric, groups, device)
     return Approximate(references, metric, groups, method)
+
+
+def sampled_recall(count: int, search: Callable[[np.ndarray], Iterable[np.ndarray]]) -> float:
+    """On a sample of `count` queries, for which `search` gives the approximate lists and then the exact ones."""
+    return recall(*search(np.sort(np.random.default_rng(0).permutation(count)[:SAMPLE])))
 
 
 def recall(found: np.ndarray, exact: np.ndarray) -> float:
