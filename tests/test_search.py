@@ -1,6 +1,7 @@
 """`nearest` against float64 brute force, on every path."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -9,20 +10,24 @@ import pytest
 import torch
 
 from hardneg.miners import Approximate, Index, InputError, nearest
-from hardneg.miners.search import dense, exact
+from hardneg.miners.search import dense, exact, integers, kernels
 from hardneg.miners.search.approximate import recall
+from hardneg.miners.search.frame import Frame
+from hardneg.miners.search.vectors import Vectors
 
 METRICS = ["cosine", "dot", "euclidean"]
 
 
-PATHS = ["dense", "integers", "tiles", "uncentred", "streamed", "triton"]
+PATHS = ["dense", "integers", "bytes", "tiles", "uncentred", "streamed", "triton"]
 
 
 def take(path, monkeypatch):
     """Send every search down one path. Without a GPU, Triton's interpreter runs its kernels."""
     monkeypatch.setattr(exact, "SMALL", np.inf if path == "dense" else 0)
     monkeypatch.setattr(exact, "FEW", np.inf if path == "uncentred" else 0)
-    monkeypatch.setattr(exact._screen_warmth, "worth", 0 if path == "integers" else np.inf)
+    monkeypatch.setattr(exact._screen_warmth, "worth", 0 if path in ("integers", "bytes") else np.inf)
+    monkeypatch.setattr(exact, "_bytes_pay", lambda *_: path == "bytes")
+    monkeypatch.setattr(integers.Bytes, "suits", lambda *_: True)
     monkeypatch.setattr(exact, "_on_gpu", lambda _: path in ("streamed", "triton"))
     monkeypatch.setattr(exact, "_rows_that_fit", lambda rows, _: 700 if path == "streamed" else len(rows))
     monkeypatch.setenv("HARDNEG_TRITON", str(int(path == "triton")))
@@ -68,12 +73,14 @@ def awkward(kind, count, width, rng):
         "tiny": lambda: x * 1e-18,
         "huge": lambda: x * 1e17,
         "tight clusters": lambda: np.eye(width)[rng.integers(min(width, 3), size=count)] + x * 1e-5,
+        "signs": lambda: np.sign(x),
+        "spiky": lambda: x**7,
         "some zeros": lambda: x * (rng.random((count, 1)) < 0.5),
     }[kind]().astype(np.float32)
 
 
 KINDS = ["plain", "sorted", "duplicates", "nearly collapsed", "collapsed", "far from the origin"]
-KINDS += ["unequal norms", "tiny", "huge", "tight clusters", "some zeros"]
+KINDS += ["unequal norms", "tiny", "huge", "tight clusters", "signs", "spiky", "some zeros"]
 
 
 @pytest.mark.parametrize("metric", METRICS)
@@ -172,6 +179,31 @@ def test_a_screen_proves_its_own_answers(screen, kind, metric, monkeypatch):
     assert sum(redone) <= count // 25
 
 
+@pytest.mark.skipif(not kernels.BYTES, reason="This processor has no products of bytes.")
+@pytest.mark.parametrize("width", [5, 64, 257, 1024])
+@pytest.mark.parametrize("kind", ["plain", "signs", "spiky"])
+def test_bytes_do_not_overflow_on_the_largest_products(kind, width):
+    """A row with itself or its opposite gives them. The frame is the origin's, so that signs stay signs."""
+    rows = torch.from_numpy(awkward(kind, 400, width, np.random.default_rng(9)))
+    queries, references = (Vectors.checked(r, "", "cosine", rows.device) for r in (rows, torch.cat([rows, -rows])))
+    screen = integers.Bytes(references, Frame(*torch.zeros(2, width, dtype=torch.float64), "cosine"))
+    screen.spare = 1000  # room for all
+    scores = screen.candidates(queries, 1).scores
+    assert (scores.amax(1) > 1 - 1e-12).all() and (scores[scores.isfinite()] > -0.99).all()
+
+
+@pytest.mark.skipif(not kernels.BYTES, reason="This processor has no products of bytes.")
+def test_bytes_serve_a_large_search_unless_near_ties_defeat_them(monkeypatch):
+    rng, served, candidates = np.random.default_rng(10), [], integers.Bytes.candidates
+    monkeypatch.setattr(exact._screen_warmth, "worth", 0)
+    monkeypatch.setattr(integers.Bytes, "candidates", lambda *given: served.append(len(given[1])) or candidates(*given))
+    queries, references = awkward("plain", 1000, 96, rng), awkward("plain", 6000, 96, rng)
+    assert_exact(queries, references, 5, "dot")
+    assert served == [integers.TRIAL, 1000]
+    assert_exact(queries, references * 1e-2 + np.eye(96)[np.arange(6000) % 2] * 9, 5, "dot")
+    assert served[2:] == [integers.TRIAL]
+
+
 def test_threads_do_not_change_the_answer(path):
     vectors, before = awkward("duplicates", 2000, 24, np.random.default_rng(3)), torch.get_num_threads()
     try:
@@ -229,24 +261,23 @@ assert not {"numba", "ray", "mlflow", "pandas", "pydantic"} & set(sys.modules)
 
 
 @pytest.mark.slow
-def test_the_tile_for_wide_registers_is_exact(tmp_path):
-    """Its code is portable, so any processor can run it, in halves if need be."""
-    code = """
-import numba, numba.core.codegen as codegen, numpy as np
-numba.njit(lambda: 0)()  # numba settles on the real processor
-real = codegen.get_host_cpu_features
-codegen.get_host_cpu_features = lambda: "+avx512bw"
-from hardneg.miners.search import exact, kernels
-codegen.get_host_cpu_features = real
-from tests.test_search import METRICS, assert_exact, assert_sifted
-exact._screen_warmth.worth = exact.SMALL = 0
-rng = np.random.default_rng(0)
-for metric in METRICS:
-    assert_exact(rng.standard_normal((50, 37)), rng.standard_normal((5000, 37)), 20, metric)
-    assert_sifted(rng.standard_normal((50, 37)), rng.standard_normal((5000, 37)), 20, metric, rng)
-assert kernels.COLUMNS == 32 and kernels.scan.signatures
-"""
-    subprocess.run([sys.executable, "-c", code], check=True, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)})
+@pytest.mark.skipif(not kernels.BYTES, reason="The tiles for other x86 processors need one to run on.")
+@pytest.mark.parametrize(
+    ("processor", "features", "instructions"),
+    [
+        ("skylake-avx512", "+avx2,+avx512bw", "vpmaddwd.*zmm vpmaddubsw.*zmm"),
+        ("znver4", "+avx2,+avx512bw,+avx512vnni", "vpdpbusd.*zmm"),
+        ("sapphirerapids", "+avx2,+avx512bw,+avx512vnni", "vpdpbusd.*zmm"),
+        ("alderlake", "+avx2,+avxvnni", "vpdpbusd.*ymm"),
+    ],
+)
+def test_the_tiles_of_other_processors_compile_and_are_exact(processor, features, instructions, tmp_path):
+    """They are compiled for that processor, and then run on this one, with portable code for its own instructions."""
+    command, environment = [sys.executable, "-m", "tests.other_tiles"], os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features}
+    assembly = subprocess.check_output([*command, "compile"], env=environment | target, text=True)
+    assert all(re.search(instruction, assembly) for instruction in instructions.split())
+    subprocess.run([*command, features], check=True, env=environment)
 
 
 def test_near_duplicates_far_from_the_centre_are_told_apart(path):

@@ -48,7 +48,7 @@ class Mining:
             self.memory, state.neighbours, state.mined_after = None, None, {}
             with watch.timing("packing"):
                 return Plan(Random().plan(epoch), "random")
-        metrics = {}
+        metrics: dict[str, float] = {}
         if self.planner.refreshes(epoch.number):
             state.neighbours, metrics = self._refresh(epoch, watch)
             state.mined_after = {"epoch": state.epoch, "step": sum(past["train/steps"] for past in history)}

@@ -18,6 +18,7 @@ from hardneg.miners.search.vectors import TIE, Candidates, Metric, Vectors, as_m
 from hardneg.miners.warmth import Warmth
 
 FEW = 48  # queries, for which rounding the references costs more than it saves
+MANY = 1000  # queries, for which a second rounding, to bytes, pays
 SMALL = 2e7  # work, below which float64 is as fast as any screen
 
 _screen_warmth = Warmth(worth=1.5e10)
@@ -147,6 +148,7 @@ class _Part:
     def __init__(self, references: Vectors, metric: Metric) -> None:
         self.references, self.metric = references, metric
         self._kept: Any = None  # the screen that took work to make
+        self._bytes: Any = None
         self._asked = 0
 
     def search(self, queries: Vectors, k: int) -> Found:
@@ -179,14 +181,21 @@ class _Part:
                 self._kept = self._kept or _gpu_screen()(references, self._frame(queries))
                 yield self._kept
             elif self._kept or (_screen_warmth.pays(work) and self._asked > FEW):
-                from hardneg.miners.search.integers import Integers
-
-                self._kept = self._kept or Integers(references, self._frame(queries))
-                yield self._kept
-                yield from self._kept.roomier(k)
+                yield from self._compiled(queries, k)
             else:
                 yield Tiles(references, self._frame(queries), centred=len(queries) > FEW)
         yield Dense(references, self.metric)
+
+    def _compiled(self, queries: Vectors, k: int) -> Iterator[Screen]:
+        from hardneg.miners.search.integers import Bytes, Integers, kernels
+
+        if kernels.BYTES and _bytes_pay(self._asked, len(queries), self.references, k):
+            self._bytes = self._bytes or Bytes(self.references, self._frame(queries))
+            if self._bytes.suits(queries, k):
+                yield self._bytes
+        self._kept = self._kept or Integers(self.references, self._frame(queries))
+        yield self._kept
+        yield from self._kept.roomier(k)
 
     def _frame(self, queries: Vectors) -> Frame:
         return Frame(queries.centre(), self.references.centre(), self.metric)
@@ -197,6 +206,11 @@ def best_first(scores: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]
     order = sort_keys(scores).argsort(descending=True, stable=True)[:, :k]
     scores = scores.gather(1, order)
     return scores, indices.gather(1, order).masked_fill_(scores == -torch.inf, -1)
+
+
+def _bytes_pay(asked: int, count: int, references: Vectors, k: int) -> bool:
+    """They halve the products' time, but cost a rounding, a trial in each call, and more candidates to score."""
+    return asked >= MANY and 4 * count >= MANY and len(references) * min(references.width, 256) > 25_000 * (k + 16)
 
 
 def _on_gpu(references: Vectors) -> bool:

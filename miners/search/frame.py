@@ -34,8 +34,14 @@ class Frame:
             terms = (queries.scaled() - self.centre).square().sum(1) / 2, scores * scores.abs() / 2
             size = terms[0]
         else:
-            terms = -queries.scaled() @ self.centre, scores
+            terms = -(queries.rows.double() @ self.centre) * queries.factors, scores
             size = queries.lengths * self.centre.norm()
         level, blur = terms[0] + terms[1], 2 * TIE * (size + terms[1].abs())
         blur = torch.where(scores.isfinite(), blur, 0)
         return level - blur, level + blur
+
+    def clear(self, queries: Vectors, scores: Tensor, k: int, bars: Tensor) -> Tensor:
+        """The proof: which queries have k of these scores, under their ceiling, at levels above their bar."""
+        allowed = scores if queries.ceilings is None else scores.where(scores <= queries.ceilings[:, None], -torch.inf)
+        kth = allowed.topk(k, sorted=False).values.amin(1)
+        return (self.levels(queries, kth)[0] > bars) | (bars == -torch.inf)

@@ -1,45 +1,65 @@
-"""The CPU screen: 16-bit integer products with a proven bound on their error.
+"""The CPU screens: integer products with a proven bound on their error.
 
-Each centred row is scaled to a length of about 2^15 and rounded, so a product is exact in 32 bits, and by
-Cauchy-Schwarz differs from the true one by at most the length times the two rounding residuals. That gives each
-pair an upper and a lower bound. A reference can be dropped once its upper bound is below k lower bounds.
+Each centred row is scaled and rounded, so a product is exact in 32 bits, and by Cauchy-Schwarz differs from the true
+one by at most each row's length times the other's rounding residual. That gives each pair an upper and a lower bound.
+A reference can be dropped once its upper bound is below k lower bounds.
 
-Processors multiply these integers twice as fast as float32, with or without bf16 hardware, and the bound
-is several times tighter than bf16 allows.
+Processors multiply 16-bit integers twice as fast as float32, with or without bf16 hardware, and the bound is several
+times tighter than bf16 allows. Bytes are twice as fast again, but their bound is about 2% of the rows' lengths.
 """
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from hardneg.miners.search import kernels
 from hardneg.miners.search.frame import Frame
-from hardneg.miners.search.kernels import COLUMNS, LENGTH, ROWS
+from hardneg.miners.search.kernels import COLUMNS, ROWS
 from hardneg.miners.search.vectors import BLOCK, TIE, Candidates, Vectors
+
+TRIAL = 40  # queries
+
+
+class Rounded(NamedTuple):
+    """Panels of rows, and what `kernels.round_rows` measured of each."""
+
+    panels: np.ndarray
+    norms: np.ndarray
+    products: np.ndarray
+    steps: np.ndarray
+    residuals: np.ndarray
+    totals: np.ndarray
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.norms / np.where(self.steps > 0, self.steps, 1)
 
 
 class Integers:
-    """References, shuffled and rounded. It takes half the memory that they take in float32."""
+    """References, shuffled and rounded to 16 bits. They take half the memory that they take in float32."""
+
+    run, spare = 0, 256
+    doubt = 1.0  # the share of the error's bound by which a lower bound lies under the product
 
     def __init__(self, references: Vectors, frame: Frame) -> None:
-        self.references, self.frame, self.spare = references, frame, 256
+        self.references, self.frame = references, frame
         # Shuffled, every prefix is a fair sample, from which the scan learns its thresholds.
         self.order = np.random.default_rng(0).permutation(len(references))
-        self.panels, norms, products, self.residual = _rounded(
-            references, self.order, frame.centre.numpy(), frame.pull.numpy(), COLUMNS
-        )
-        biases = frame.biases(torch.from_numpy(products), torch.from_numpy(norms)).numpy()
+        right = self._rounded(references, self.order, frame.centre.numpy(), frame.pull.numpy(), COLUMNS, kernels.LIFT)
+        self.panels, self.length, self.residual = right.panels, right.lengths.max(), right.residuals.max()
+        biases = frame.biases(torch.from_numpy(right.products), torch.from_numpy(right.norms)).numpy()
         self.offset = 0.0 if frame.metric == "euclidean" else float(frame.centre.norm())
         # The scan's float32 works in units of the longest reference, so as not to overflow.
-        self.unit = float(norms.max()) or 1.0
-        self.scales = (norms / self.unit / LENGTH).astype(np.float32)
+        self.unit = float(right.norms.max()) or 1.0
+        self.scales = (right.steps / self.unit).astype(np.float32)
         self.biases = (biases / self.unit**2).clip(-1e30, 1e30).astype(np.float32)
         self.in_range = bool(np.abs(self.biases).max() < 1e29)
         self.biases[len(references) :] = np.nan  # padding passes no threshold
-        self.groups = np.zeros(len(norms), np.int32)
+        self.groups = np.zeros(len(biases), np.int32)
         if references.groups is not None:
             self.groups[: len(references)] = references.groups.numpy()[self.order]
 
@@ -58,54 +78,83 @@ class Integers:
         return 3 * k + self.spare
 
     def candidates(self, queries: Vectors, k: int) -> Candidates:
-        count, centre = len(queries), self.frame.query_centre.numpy()
-        panels, norms, _, residual = _rounded(queries, np.arange(count), centre, centre, ROWS)
-        scales = (norms / self.unit / LENGTH).clip(max=1e20).astype(np.float32)
-        # Scores closer than this may tie in the final order, so the screen must not part them.
-        ties = (norms + np.linalg.norm(centre)) * self.offset / self.unit**2 * TIE
-        error = residual + self.residual
-        slack = int(LENGTH * error + error**2) + 1024  # the last term covers the scan's own float32
-        ceilings, groups = np.full((len(norms), 2), np.inf), np.full(len(norms), -1, np.int32)
-        if queries.ceilings is not None:
-            ceilings[:count] = torch.stack(self.frame.levels(queries, queries.ceilings), 1).numpy() / self.unit**2
-        if queries.groups is not None:
-            groups[:count] = queries.groups.numpy()
-        sifts = queries.ceilings is not None, queries.groups is not None
-        indices = np.empty((len(norms), self._room(k)), np.int32)
-        (counts, above), scores = np.zeros((2, len(norms)), np.int64), np.empty(indices.shape)
+        return self._scanned(queries, k)[0]
+
+    def _scanned(self, queries: Vectors, k: int) -> tuple[Candidates, np.ndarray]:
+        """Also gives the levels that no dropped reference reaches."""
+        count, (panels, *terms) = len(queries), self._terms(queries)
+        sifts, size = (queries.ceilings is not None, queries.groups is not None), len(panels) * ROWS
+        thresholds = np.where(np.arange(size) < count, -np.inf, np.inf).astype(np.float32)
+        indices, (counts, above) = np.empty((size, self._room(k)), np.int32), np.zeros((2, size), np.int64)
+        scores, euclidean = np.empty(indices.shape), self.frame.metric == "euclidean"
         left = queries.rows.numpy(), queries.factors.numpy()
         right = self.references.rows.numpy(), self.references.factors.numpy()
-        euclidean = self.frame.metric == "euclidean"
 
         def search(first: int, last: int) -> None:
             rows = slice(first * ROWS, last * ROWS)
             kernels.scan(
-                (panels[first:last], scales[rows], ties[rows], ceilings[rows], groups[rows]),
+                (panels[first:last], *(term[rows] for term in terms)),
                 (self.panels, self.scales, self.biases, self.groups, self.order),
-                *(*sifts, slack, k, min(rows.stop, count) - rows.start, indices[rows], counts[rows], above[rows]),
+                *(*sifts, self.run, k, thresholds[rows], indices[rows], counts[rows], above[rows]),
             )
             indices[rows, : max(0, counts[rows].max())].sort()
             kernels.rescore(*left, *right, rows.start, indices[rows], counts[rows], euclidean, scores[rows])
 
-        _in_threads(search, len(panels), most=max(1, min(192, 100_000 // queries.width) // ROWS))
-        proven = (counts[:count] >= 0) & (scales[:count] < 1e19) & self.in_range
+        _in_threads(search, len(panels), most=max(1, min(192, 50_000 // panels.shape[1]) // ROWS))
+        proven = (counts[:count] >= 0) & (terms[1][:count] < 1e19) & self.in_range
         used = np.s_[:count, : max(k, counts.max())]
-        return Candidates(*map(torch.from_numpy, (proven, scores[used], indices[used].astype(int), above[:count])))
+        found = proven, scores[used], indices[used].astype(int), above[:count]
+        return Candidates(*map(torch.from_numpy, found)), thresholds[:count].astype(float)
+
+    def _terms(self, queries: Vectors) -> tuple[np.ndarray, ...]:
+        """The left side of `kernels.scan`."""
+        count, centre = len(queries), self.frame.query_centre.numpy()
+        left = self._rounded(queries, np.arange(count), centre, centre, ROWS, 0)
+        scales = (left.steps / self.unit).clip(max=1e20).astype(np.float32)
+        slack = left.lengths * self.residual + left.residuals * (self.length + self.residual)
+        slack = np.ceil(slack + left.lengths * self.length * 2.0**-20)  # which covers the scan's own float32
+        starts = slack - kernels.LIFT * left.totals * bool(self.run and kernels.VNNI)
+        # Scores closer than this may tie in the final order, so the screen must not part them.
+        ties = (left.norms + np.linalg.norm(centre)) * self.offset / self.unit**2 * TIE
+        ceilings, groups = np.full((len(scales), 2), np.inf), np.full(len(scales), -1, np.int32)
+        if queries.ceilings is not None:
+            ceilings[:count] = torch.stack(self.frame.levels(queries, queries.ceilings), 1).numpy() / self.unit**2
+            over = ceilings[:, 1] + 2 * slack * scales * float(self.scales.max()) + ties + 1e-25
+            ceilings[:, 1] = over * (1 + np.sign(over) * 2.0**-18)
+        if queries.groups is not None:
+            groups[:count] = queries.groups.numpy()
+        return left.panels, starts.astype(np.int32), scales, (1 + self.doubt) * slack * scales, ties, ceilings, groups
+
+    def _rounded(
+        self, vectors: Vectors, order: np.ndarray, centre: np.ndarray, pull: np.ndarray, height: int, lift: int
+    ) -> Rounded:
+        words = -(-vectors.width // (4 * self.run)) * (self.run + 1) if self.run else -(-vectors.width // 2)
+        panels = np.zeros((-(-len(order) // height), words, height), np.int32)
+        measures = np.zeros((5, len(panels) * height))
+        given = vectors.rows.numpy(), vectors.factors.numpy(), order, centre, pull, self.run, lift
+        _in_threads(lambda first, last: kernels.round_rows(*given, first, last, panels, measures), len(panels), 4096)
+        return Rounded(panels, *measures)
 
 
-def _rounded(
-    vectors: Vectors, order: np.ndarray, centre: np.ndarray, pull: np.ndarray, height: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
-    """Panels of `height` rounded rows, the centred rows' norms and products with `pull`, the worst residual."""
-    panels = np.zeros((-(-len(order) // height), (vectors.width + 1) // 2, height), np.int32)
-    measures = np.zeros((3, len(panels) * height))
-    rows, factors = vectors.rows.numpy(), vectors.factors.numpy()
+class Bytes(Integers):
+    """References in bytes. Rounding errors mostly cancel, so its lower bounds are guesses, which the scores prove."""
 
-    def work(first: int, last: int) -> None:
-        kernels.round_rows(rows, factors, order, centre, pull, first, last, panels, measures)
+    def __init__(self, references: Vectors, frame: Frame) -> None:
+        words = -(-references.width // 4)
+        self.run = -(-words // -(-words // kernels.RUN))
+        self.doubt = min(1.0, 3 / references.width**0.5)  # about four standard deviations
+        self.spare = 256 + min(len(references) // 128, 2048)
+        super().__init__(references, frame)
 
-    _in_threads(work, len(panels), most=4096)
-    return panels, measures[0], measures[1], float(measures[2].max())
+    def suits(self, queries: Vectors, k: int) -> bool:
+        """Whether it proves most of a sample. Many near-ties, or a ceiling amid the crowd, call for 16 bits."""
+        sample = queries[torch.linspace(0, len(queries) - 1, min(len(queries), TRIAL)).long()]
+        return bool(self.candidates(sample, k).proven.float().mean() >= 0.75)
+
+    def candidates(self, queries: Vectors, k: int) -> Candidates:
+        found, levels = self._scanned(queries, k)
+        bars = torch.from_numpy(levels * (1 + np.sign(levels) * 2.0**-20) + 1e-25) * self.unit**2
+        return found._replace(proven=found.proven & self.frame.clear(queries, found.scores, k, bars))
 
 
 def _in_threads(work: Callable[[int, int], None], count: int, most: int) -> None:

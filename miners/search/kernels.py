@@ -1,5 +1,6 @@
 """The screen's compiled loops. They share one file because numba's cache watches only a kernel's own file."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,13 @@ from numba.extending import intrinsic
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 LANES, ROWS = (16, 12) if "+avx512bw" in _FEATURES else (8, 5)
 COLUMNS = 2 * LANES
-LENGTH = 32_000.0  # of a rounded row: each entry fits 16 bits, and each product 31
+BYTES = "+avx2" in _FEATURES  # whether the processor multiplies bytes
+VNNI = ("+avx512vnni" if LANES == 16 else "+avxvnni") in _FEATURES  # whether it also sums them in 32 bits
+
+LENGTH = 32_000.0  # of a row in 16 bits: each entry fits, and each product fits 31
+RUN = 16  # the most pairs of bytes whose products are summed in 16 bits
+RUN_LENGTH = 178.0  # of those bytes, so that the sum fits even after rounding
+LIFT = 128  # makes a reference's bytes unsigned, as the processor wants them
 NONE = np.iinfo(np.int32).max
 
 kernel = njit(cache=True, nogil=True, error_model="numpy")
@@ -28,92 +35,193 @@ def round_rows(
     order: np.ndarray,
     centre: np.ndarray,
     pull: np.ndarray,
+    run: int,
+    lift: int,
     first: int,
     last: int,
     panels: np.ndarray,
     measures: np.ndarray,
 ) -> None:
-    """Centre, scale and round the rows of panels `first` to `last`, two 16-bit entries to a word."""
-    width, height = rows.shape[1], panels.shape[2]
-    centred, rounded = np.empty(width), np.zeros(2 * panels.shape[1], np.int16)
-    words = rounded.view(np.int32)
+    """Centre, scale and round the rows of panels `first` to `last`: to 16 bits or, given a `run`, to bytes.
+
+    `measures` gets each centred row's norm and its product with `pull`, what 1 is worth once it is rounded, and, in
+    those units, the norm of what the rounding lost and the sum of its entries.
+    """
+    width, (count, height) = rows.shape[1], panels.shape[1:]
+    room = count // (run + 1) * run * 4 if run else count * 2
+    centred, rounded = np.zeros(room), np.zeros(room, np.int16)
+    words = np.empty(count, np.int32) if run else rounded.view(np.int32)
     for at in range(first * height, min(last * height, len(order))):
         row, factor = order[at], factors[order[at]]
-        square = product = residual = 0.0
+        square = product = residual = total = 0.0
         for d in range(width):
             centred[d] = rows[row, d] * factor - centre[d]
             square += centred[d] * centred[d]
             product += centred[d] * pull[d]
-        scale = LENGTH / np.sqrt(square) if square > 0 else 0.0
+        step = _byte_step(centred, run) if run else np.sqrt(square) / LENGTH
+        scale = 1 / step if square > 0 else 0.0
         for d in range(width):
             whole = np.rint(centred[d] * scale)
             rounded[d] = np.int32(whole)
             residual += (centred[d] * scale - whole) ** 2
+            total += whole
+        if run:
+            _pack_bytes(rounded, run, lift, words)
         panel, place = at // height, at % height
-        for d in range(len(words)):
+        for d in range(count):
             panels[panel, d, place] = words[d]
-        measures[0, at], measures[1, at], measures[2, at] = np.sqrt(square), product, np.sqrt(residual)
+        for kind, value in enumerate((np.sqrt(square), product, step * (square > 0), np.sqrt(residual), total)):
+            measures[kind, at] = value
 
 
-@intrinsic
-def _tile(_: Any, left: Any, right: Any, words: Any, slack: Any, terms: Any, bounds: Any, hits: Any) -> Any:
-    """Multiply a panel of queries by one of references, and test the upper bounds against the thresholds.
+@summing_kernel
+def _byte_step(row: np.ndarray, run: int) -> float:
+    """The least worth of 1 at which no product overflows: of a pair with two lifted bytes, or of two runs."""
+    largest = square = 0.0
+    sums = np.zeros(RUN)
+    for start in range(0, len(row), 2 * run):
+        total = 0.0
+        for at in range(run):
+            one, other = row[np.uint64(start + at)], row[np.uint64(start + run + at)]
+            total += one * one + other * other
+            sums[at] = max(sums[at], abs(one) + abs(other))
+        square = max(square, total)
+    for at in range(run):
+        largest = max(largest, sums[at])
+    return max(largest / 126.9, np.sqrt(square) / RUN_LENGTH)
 
-    `left`, `right` and `terms` are addresses; `terms` are those of the queries' scales and thresholds and
-    of the references' scales and biases. It fills `bounds`, and `hits` with a bit mask for each query, and
-    returns a mask of the queries that have a hit. numba cannot keep a tile in registers by itself, so this
-    is portable vector code, which LLVM turns into `vpmaddwd` or `vpdpwssd`.
-    """
-    i32, i64, f32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
+
+@kernel
+def _pack_bytes(rounded: np.ndarray, run: int, lift: int, words: np.ndarray) -> None:
+    """Two runs lie side by side, in the halves of `run` words. A word before them undoes the other side's lift."""
+    for part in range(len(words) // (run + 1)):
+        start, head, low, high = 4 * run * part, (run + 1) * part, 0, 0
+        for at in range(run):
+            a, b = rounded[np.uint64(start + at)], rounded[np.uint64(start + run + at)]
+            c, d = rounded[np.uint64(start + 2 * run + at)], rounded[np.uint64(start + 3 * run + at)]
+            low, high = low + a + b, high + c + d
+            word = (a + lift) & 255 | ((b + lift) & 255) << 8 | ((c + lift) & 255) << 16 | (d + lift) << 24
+            words[np.uint64(head + 1 + at)] = word
+        words[head] = (-LIFT * low) & 65_535 | (-LIFT * high) << 16
+
+
+def _call(b: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return b.call(cgutils.get_or_insert_function(b.module, kind, f"llvm.{name}"), arguments)
+
+
+class _Tile:
+    """Writes a tile's vector code, since numba cannot keep a tile in registers by itself. Pointers are addresses."""
+
+    i16, i32, i64, f32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
     ints, floats = ir.VectorType(i32, LANES), ir.VectorType(f32, LANES)
-    halves, wide = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(i32, 2 * LANES)
+    halves, quarters = ir.VectorType(i16, 2 * LANES), ir.VectorType(ir.IntType(8), 4 * LANES)
+    offsets = range(0, COLUMNS, LANES)
 
-    def generate(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
-        left, right, words, slack, terms, bounds, hits = arguments
-        row_scales, thresholds, column_scales, biases = cgutils.unpack_tuple(b, terms)
+    def __init__(self, b: Any, left: Any, right: Any, words: Any, starts: Any) -> None:
+        self.b, self.left, self.right, self.words = b, left, right, words
+        self.sums = self._registers(lambda row: self._spread(self._load(starts, self.i32, row)))
 
-        def pointer(address: Any, kind: Any, offset: int, step: Any = None, stride: int = 0) -> Any:
-            index = i64(offset) if step is None else b.add(b.mul(step, i64(stride)), i64(offset))
-            return b.bitcast(b.gep(b.inttoptr(address, i32.as_pointer()), [index]), kind.as_pointer())
+    def multiply_halves(self) -> None:
+        """Portable code, which LLVM turns into `vpmaddwd` or `vpdpwssd`."""
+        self._accumulate(self.sums, self.i64(0), self.words, lambda total, x, y: self.b.add(total, self._pairs(x, y)))
 
-        def load(*where: Any) -> Any:
-            return b.load(pointer(*where), align=4)
+    def multiply_bytes(self, run: Any) -> None:
+        b, span = self.b, self.b.add(run, self.i64(1))
 
-        def spread(value: Any) -> Any:
-            vector = b.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, i32(0))
-            return b.shuffle_vector(vector, vector, ints([0] * LANES))
+        def add_fours(total: Any, x: Any, y: Any) -> Any:
+            factors = b.bitcast(y, self.quarters), b.bitcast(x, self.quarters)
+            return _call(b, f"x86.avx512.vpdpbusd.{32 * LANES}", self.ints, total, *factors)
 
-        def multiply_pairs(x: Any, y: Any) -> Any:
-            products = b.mul(b.sext(b.bitcast(x, halves), wide), b.sext(b.bitcast(y, halves), wide))
-            even, odd = (ints(list(range(start, 2 * LANES, 2))) for start in (0, 1))
-            return b.add(b.shuffle_vector(products, products, even), b.shuffle_vector(products, products, odd))
+        def add_pairs(total: Any, x: Any, y: Any) -> Any:
+            name = "x86.avx512.pmaddubs.w.512" if LANES == 16 else "x86.avx2.pmadd.ub.sw"
+            return b.add(total, _call(b, name, self.halves, b.bitcast(y, self.quarters), b.bitcast(x, self.quarters)))
 
-        offsets = range(0, COLUMNS, LANES)
-        start = spread(b.trunc(slack, i32))
-        sums = {(row, at): cgutils.alloca_once_value(b, start) for row in range(ROWS) for at in offsets}
-        with cgutils.for_range(b, words) as loop:
-            columns = {at: load(right, ints, at, loop.index, COLUMNS) for at in offsets}
-            for row in range(ROWS):
-                word = spread(load(left, i32, row, loop.index, ROWS))
-                for at in offsets:
-                    b.store(b.add(b.load(sums[row, at]), multiply_pairs(word, columns[at])), sums[row, at])
+        with cgutils.for_range(b, b.udiv(self.words, span)) as loop:
+            head = b.mul(loop.index, span)
+            if VNNI:
+                self._accumulate(self.sums, b.add(head, self.i64(1)), run, add_fours)
+            else:
+                short = self._registers(lambda row: b.bitcast(self._word(row, head), self.halves))
+                self._accumulate(short, b.add(head, self.i64(1)), run, add_pairs)
+                for key, total in self.sums.items():
+                    widened = self._pairs(b.load(short[key]), self.halves([1] * 2 * LANES))
+                    b.store(b.add(b.load(total), widened), total)
 
+    def test(self, terms: Sequence[Any], bounds: Any, hits: Any) -> Any:
+        b, i32, i64, floats, load = self.b, self.i32, self.i64, self.floats, self._load
+        row_scales, thresholds, column_scales, biases = terms
         rows_hit = i64(0)
         for row in range(ROWS):
             mask = i32(0)
-            for at in offsets:
-                bound = b.fmul(b.sitofp(b.load(sums[row, at]), floats), load(column_scales, floats, at))
-                bound = b.fmul(bound, spread(load(row_scales, f32, row)), flags=["contract"])
+            for at in self.offsets:
+                bound = b.fmul(b.sitofp(b.load(self.sums[row, at]), floats), load(column_scales, floats, at))
+                bound = b.fmul(bound, self._spread(load(row_scales, self.f32, row)), flags=["contract"])
                 bound = b.fadd(bound, load(biases, floats, at), flags=["contract"])
-                b.store(bound, pointer(bounds, floats, row * COLUMNS + at), align=4)
-                passed = b.fcmp_ordered(">=", bound, spread(load(thresholds, f32, row)))
+                b.store(bound, self._pointer(bounds, floats, row * COLUMNS + at), align=4)
+                passed = b.fcmp_ordered(">=", bound, self._spread(load(thresholds, self.f32, row)))
                 mask = b.or_(mask, b.shl(b.zext(b.bitcast(passed, ir.IntType(LANES)), i32), i32(at)))
-            b.store(mask, pointer(hits, i32, row))
+            b.store(mask, self._pointer(hits, i32, row))
             rows_hit = b.or_(rows_hit, b.shl(b.zext(b.icmp_unsigned("!=", mask, i32(0)), i64), i64(row)))
         return rows_hit
 
-    whole = types.int64
-    return whole(whole, whole, whole, whole, types.UniTuple(whole, 4), whole, whole), generate
+    def _accumulate(self, sums: dict[Any, Any], first: Any, count: Any, add: Callable[..., Any]) -> None:
+        with cgutils.for_range(self.b, count) as loop:
+            step = self.b.add(first, loop.index)
+            columns = {at: self._load(self.right, self.ints, at, step, COLUMNS) for at in self.offsets}
+            for row in range(ROWS):
+                word = self._word(row, step)
+                for at in self.offsets:
+                    self.b.store(add(self.b.load(sums[row, at]), word, columns[at]), sums[row, at])
+
+    def _pairs(self, x: Any, y: Any) -> Any:
+        """The products of 16-bit entries, with each two neighbours added."""
+        b, wide = self.b, ir.VectorType(self.i32, 2 * LANES)
+        products = b.mul(b.sext(b.bitcast(x, self.halves), wide), b.sext(b.bitcast(y, self.halves), wide))
+        even, odd = (self.ints(list(range(start, 2 * LANES, 2))) for start in (0, 1))
+        return b.add(b.shuffle_vector(products, products, even), b.shuffle_vector(products, products, odd))
+
+    def _registers(self, start: Callable[[int], Any]) -> dict[Any, Any]:
+        return {(row, at): cgutils.alloca_once_value(self.b, start(row)) for row in range(ROWS) for at in self.offsets}
+
+    def _word(self, row: int, step: Any) -> Any:
+        return self._spread(self._load(self.left, self.i32, row, step, ROWS))
+
+    def _spread(self, value: Any) -> Any:
+        vector = self.b.insert_element(ir.VectorType(value.type, LANES)(ir.Undefined), value, self.i32(0))
+        return self.b.shuffle_vector(vector, vector, self.ints([0] * LANES))
+
+    def _load(self, *where: Any) -> Any:
+        return self.b.load(self._pointer(*where), align=4)
+
+    def _pointer(self, address: Any, kind: Any, offset: int, step: Any = None, stride: int = 0) -> Any:
+        b, i64 = self.b, self.i64
+        index = i64(offset) if step is None else b.add(b.mul(step, i64(stride)), i64(offset))
+        return b.bitcast(b.gep(b.inttoptr(address, self.i32.as_pointer()), [index]), kind.as_pointer())
+
+
+@intrinsic
+def _tile(_: Any, factors: Any, run: Any, terms: Any, bounds: Any, hits: Any) -> Any:
+    """Multiply a panel of queries by one of references, and test the upper bounds against the thresholds.
+
+    `factors` are the two panels, their number of words, and what each query's sums start at. `terms` are the
+    queries' scales and thresholds and the references' scales and biases. It fills `bounds`, and `hits` with a bit
+    mask for each query, and returns a mask of the queries that have a hit.
+    """
+
+    def generate(context: Any, b: Any, signature: Any, arguments: Any) -> Any:
+        factors, run, terms, bounds, hits = arguments
+        tile = _Tile(b, *cgutils.unpack_tuple(b, factors))
+        with b.if_else(cgutils.is_null(b, run)) as (halves, quarters):
+            with halves:
+                tile.multiply_halves()
+            with quarters:
+                if BYTES:
+                    tile.multiply_bytes(run)
+        return tile.test(cgutils.unpack_tuple(b, terms), bounds, hits)
+
+    whole, four = types.int64, types.UniTuple(types.int64, 4)
+    return whole(four, whole, four, whole, whole), generate
 
 
 @intrinsic
@@ -137,6 +245,15 @@ def _sift(_: Any, bounds: Any, ceiling: Any, groups: Any, group: Any) -> Any:
 @intrinsic
 def _count_bits(_: Any, mask: Any) -> Any:
     return types.int64(types.int64), lambda context, b, signature, arguments: b.ctpop(arguments[0])
+
+
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    def generate(context: Any, b: Any, signature: Any, arguments: Any) -> None:
+        pointer, i32 = b.inttoptr(arguments[0], cgutils.voidptr_t), ir.IntType(32)
+        _call(b, "prefetch.p0", ir.VoidType(), pointer, i32(0), i32(3), i32(1))  # to be read, and kept close
+
+    return types.void(types.int64), generate
 
 
 @kernel
@@ -184,37 +301,33 @@ def scan(
     right_side: tuple[np.ndarray, ...],
     capped: bool,
     grouped: bool,
-    slack: int,
+    run: int,
     k: int,
-    queries: int,
+    thresholds: np.ndarray,
     held: np.ndarray,
     counts: np.ndarray,
     above: np.ndarray,
 ) -> None:
-    """Fill `held` with candidates that provably include each query's k best. A count of -1 means no proof.
+    """Fill `held` with each query's candidates: all whose upper bound reaches its k-th best lower bound.
 
     After a share of the shuffled references, about k times that share of the k best have been seen. The
-    threshold follows that rank, with a safety margin, so few pairs ever leave the registers. It is a
-    guess, which the last step proves: nothing dropped may reach the k-th best lower bound.
+    threshold follows that rank, with a safety margin, so few pairs ever leave the registers. If it ends too high,
+    or the candidates overflow, the count is -1.
 
-    `ceilings` holds a level surely under each query's ceiling, and one surely over. A candidate that may lie
-    between them is held, but does not count towards the k.
+    A lower bound is the upper one less the query's `gaps` times the reference's scale. `ceilings` holds an upper bound
+    that is surely under each query's ceiling, and one surely over. A candidate between them is held, but does not
+    count towards the k.
     """
-    left, left_scales, ties, ceilings, left_groups = left_side
+    left, starts, left_scales, gaps, ties, ceilings, left_groups = left_side
     right, right_scales, biases, right_groups, order = right_side
     room, words = held.shape[1], left.shape[1]
     upper, lower = np.empty(held.shape, np.float32), np.empty(held.shape, np.float32)
-    thresholds, limits = np.empty(len(held), np.float32), np.empty(len(held), np.int64)
-    surely_over = np.empty(len(held), np.float32)
-    for query in range(len(held)):
-        thresholds[query], limits[query], counts[query] = -np.inf if query < queries else np.inf, 32, 0
-        level = ceilings[query, 1] + 2.0 * slack * left_scales[query] / LENGTH + ties[query] + 1e-25
-        surely_over[query] = level * (1 + np.sign(level) * 2.0**-18)
+    limits = np.full(len(held), 32)
     bounds, hits = np.empty((ROWS, COLUMNS), np.float32), np.empty(ROWS, np.uint32)
     scratch = np.empty((2, room), np.float32)
     at_left, at_right, at_bounds, at_hits = _address(left), _address(right), _address(bounds), _address(hits)
     at_terms = _address(left_scales), _address(thresholds), _address(right_scales), _address(biases)
-    at_groups = _address(right_groups)
+    at_starts, at_groups = _address(starts), _address(right_groups)
 
     for panel in range(len(right)):
         seen = (panel + 1) / len(right)
@@ -222,14 +335,15 @@ def scan(
         for group in range(len(left)):
             down, along = 4 * ROWS * group, 4 * COLUMNS * panel
             terms = at_terms[0] + down, at_terms[1] + down, at_terms[2] + along, at_terms[3] + along
-            rows = _tile(at_left + down * words, at_right + along * words, words, slack, terms, at_bounds, at_hits)
+            factors = at_left + down * words, at_right + along * words, words, at_starts + down
+            rows = _tile(factors, run, terms, at_bounds, at_hits)
             while rows:
                 row = trailing_zeros(rows)
                 rows &= rows - 1
                 query, mask = group * ROWS + row, np.int64(hits[row])
                 if capped or grouped:
-                    at_row = at_bounds + 4 * COLUMNS * row
-                    over, same = _sift(at_row, surely_over[query], at_groups + along, left_groups[query])
+                    at_row, surely_over = at_bounds + 4 * COLUMNS * row, np.float32(ceilings[query, 1])
+                    over, same = _sift(at_row, surely_over, at_groups + along, left_groups[query])
                     mask &= ~same if grouped else -1
                     above[query] += _count_bits(mask & over)
                     mask &= ~over
@@ -238,7 +352,7 @@ def scan(
                     column = trailing_zeros(mask)
                     mask &= mask - 1
                     at, bound = panel * COLUMNS + column, bounds[row, column]
-                    error = 2.0 * slack * left_scales[query] * right_scales[at] + ties[query]
+                    error = gaps[query] * right_scales[at] + ties[query]
                     error += abs(bound) * 2.0**-20 + 1e-25  # float32's own, here and in a rival's bound
                     upper[query, count], lower[query, count] = bound, bound - error
                     if capped and bound + abs(bound) * 2.0**-20 + 1e-25 > ceilings[query, 0]:
@@ -258,6 +372,7 @@ def scan(
         if counts[query] >= k:
             count, floor = _tighten(upper[query], lower[query], held[query], counts[query], k, scratch)
         counts[query] = count if floor >= thresholds[query] else -1
+        thresholds[query] = floor
         for at in range(max(0, counts[query]), room):
             held[query, at] = NONE
 
@@ -275,10 +390,13 @@ def rescore(
     scores: np.ndarray,
 ) -> None:
     """Score in float64 the candidates of the queries from `first` on. Empty places get minus infinity."""
+    size = references.shape[1] * references.itemsize
     for at in range(len(held)):
         query = first + at
         for place in range(counts[at]):
-            reference, total = held[at, place], 0.0
+            reference, total, ahead = held[at, place], 0.0, held[at, min(place + 2, counts[at] - 1)]
+            for line in range(0, min(size, 1024), 64):
+                _prefetch(_address(references) + ahead * size + line)
             if euclidean:
                 for d in range(queries.shape[1]):
                     total += (np.float64(queries[query, d]) - references[reference, d]) ** 2

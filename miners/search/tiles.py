@@ -62,9 +62,7 @@ class Tiles:
             indices, bar, above = self._screen(left, queries.groups, limits, k)
         every = torch.arange(len(queries), device=left.device)
         scores = self.score_pairs(queries, every, self.references, indices, self.frame.metric)
-        allowed = scores if queries.ceilings is None else scores.where(scores <= queries.ceilings[:, None], -torch.inf)
-        kth = self.frame.levels(queries, allowed.topk(k).values[:, -1])[0] / square
-        proven = ((kth > bar + error) | (bar == -torch.inf)) & (norms < 1e15) & self.in_range
+        proven = self.frame.clear(queries, scores, k, (bar + error) * square) & (norms < 1e15) & self.in_range
         return Candidates(proven, scores, indices, above)
 
     def _precision(self) -> float:
