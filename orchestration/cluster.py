@@ -69,17 +69,25 @@ def live_nodes() -> list[dict[str, float]]:
 
 
 def settled_nodes() -> list[dict[str, float]]:
-    """The nodes that answer. Ray itself takes up to a minute to call one dead."""
+    return [node["Resources"] for node in _answering()]
+
+
+def roomiest_node() -> str | None:
+    """The id of the node with the most memory, of those that answer."""
+    return next((node["NodeID"] for node in _answering()), None)
+
+
+def _answering() -> Iterator[dict[str, Any]]:
+    """Nodes, by falling memory. Ray itself takes up to a minute to call one dead, and places actors there meanwhile."""
     import ray
 
-    def answers(node: dict[str, Any]) -> bool:
-        try:
-            socket.create_connection((node["NodeManagerAddress"], node["NodeManagerPort"]), timeout=5).close()
-        except OSError:
-            return False
-        return True
-
-    return [node["Resources"] for node in ray.nodes() if node["Alive"] and answers(node)]
+    for node in sorted(ray.nodes(), key=lambda node: -node["Resources"].get("memory", 0)):
+        if node["Alive"]:
+            try:
+                socket.create_connection((node["NodeManagerAddress"], node["NodeManagerPort"]), timeout=5).close()
+            except OSError:
+                continue
+            yield node
 
 
 def _refuse_unreachable(address: str) -> None:

@@ -5,8 +5,10 @@ from typing import Any
 
 import ray
 import torch
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hardneg.experiments.training.table import Table
+from hardneg.orchestration.cluster import roomiest_node
 
 
 class SharedTable(Table):
@@ -28,7 +30,8 @@ class RemoteTable:
     """Takes no CPU from the cluster: it works only while the workers wait for it."""
 
     def __init__(self, *arguments: Any) -> None:
-        self.actor = ray.remote(num_cpus=0)(SharedTable).remote(*arguments)
+        place = NodeAffinitySchedulingStrategy(node, soft=True) if (node := roomiest_node()) else None
+        self.actor = ray.remote(num_cpus=0, scheduling_strategy=place)(SharedTable).remote(*arguments)
 
     def embeddings(self, version: Hashable) -> Any:
         return ray.get(self.stored_embeddings(version)[0])
