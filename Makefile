@@ -26,6 +26,7 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/awkward.py
 	$(BIN)/python benchmarks/mine.py
 	$(BIN)/python benchmarks/features.py
+	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/trials.py
 

@@ -1,4 +1,4 @@
-"""Exact top-32 on awkward vectors, 2,048 × 50,000 × 128, beside chunked float32 torch, which is not exact on them."""
+"""Exact top-32 on awkward vectors, 2,048 × 50,000 × 128, beside chunked torch. In float32 that is not exact on them."""
 
 from functools import partial
 
@@ -20,9 +20,10 @@ KINDS = {
 
 if __name__ == "__main__":
     nearest(clustered(8192, 64, 1), clustered(20_000, 64, 2), 10)  # load the compiled code
-    print("| vectors | chunked torch | cosine | dot | Euclidean |\n|---|---|---|---|---|")
+    print("| vectors | torch, float32 | torch, float64 | cosine | dot | Euclidean |\n|---|---|---|---|---|---|")
     for name, kind in KINDS.items():
         references = kind(clustered(50_000, 128, 2), np.random.default_rng(0)).astype(np.float32)
         sides = references[::24][:2048].copy(), references, 32
-        ways = [partial(with_torch, *sides), *(partial(nearest, *sides, m) for m in ("cosine", "dot", "euclidean"))]
+        ways = [partial(with_torch, *sides), partial(with_torch, sides[0].astype(float), sides[1].astype(float), 32)]
+        ways += [partial(nearest, *sides, metric) for metric in ("cosine", "dot", "euclidean")]
         print(f"| {name} | {' | '.join(f'{timed(way, 1)[0]:.2f} s' for way in ways)} |", flush=True)

@@ -1,5 +1,8 @@
 """The in-batch miners beside pytorch-metric-learning, and assignment beside lapjv. The answers must agree."""
 
+import multiprocessing
+import resource
+import time
 from functools import partial
 
 import lap
@@ -54,7 +57,21 @@ def assignment(size: int) -> None:
     row(f"assignment, N = {size:,} (total {gap:.3%} below lapjv's)", theirs[0], ours[0])
 
 
+def alone(job: str, size: int) -> str:
+    """Sizes that the peers cannot hold. The peak is the whole process's, with torch itself."""
+    queries, references = clustered(size, 128, 1), clustered(size, 128, 2)
+    start = time.perf_counter()
+    if job == "assignment":
+        assert assign(Embeddings(queries, references), Relations(size, two_views=True)).min() >= 0
+    else:
+        assert len(semi_hard(torch.from_numpy(queries), torch.arange(size) // 4)[0])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return f"{job} at {size:,}: {time.perf_counter() - start:.1f} s, peak {peak:.2f} GB"
+
+
 if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:  # first, while this one is small
+        print(*pool.starmap(alone, [("semi-hard", 8192), ("assignment", 100_000)], chunksize=1), sep="\n")
     print("| job | peer | hardneg | speed-up |\n|---|---|---|---|")
     for batch in (256, 1024, 4096):
         triplets(batch)

@@ -21,6 +21,7 @@ DSS = "planner.use=dss planner.switch_epoch=3 planner.refresh_every=2"
 PUBLISHED = "planner.use=dss planner.warmup=gps planner.switch_epoch=5 planner.refresh_every=4"
 TASKS = {  # the recipe, its epochs, and the epochs that take under half of DSS's time
     "earth": ("earth", 32, 15),
+    "earth, stride 8": ("earth data.manifest=builtin:earth-dense batch_size=128", 32, 14),
     "glyphs": ("glyphs objective.use=infonce planner.use=graph 'baseline={planner.use: random}'", 10, 5),
     "dialogs": ("text data.holdout=dialog data.slices=[] encoder.use=bag:Bag optimizer.lr=1e-2", 12, 6),
 }
@@ -31,8 +32,8 @@ def main(out: Path, dialogs: Path, tasks: list[str]) -> None:
     for task, axes in zip(tasks, figure.subplots(1, len(tasks), squeeze=False)[0], strict=True):
         recipe, epochs, half = TASKS[task]
         variants = {DSS: "random, then DSS", f"epochs={half}": "graph, short", f"{DSS} epochs={half}": "DSS, short"}
-        variants |= {PUBLISHED: "GPS, then DSS"} if task == "earth" else {}
-        command = [sys.executable, "-m", "hardneg", "compare", *shlex.split(recipe), f"epochs={epochs}", "seed=20"]
+        variants |= {PUBLISHED: "GPS, then DSS"} if "earth" in task else {}
+        command = [sys.executable, "-m", "hardneg", "compare", *shlex.split(recipe), f"epochs={epochs}", "seed=30"]
         command += [f"--variant={v}" for v in variants]
         command += [f"data.manifest={dialogs}"] * (task == "dialogs")
         subprocess.run([*command, "--out", out / task], check=True, cwd=Path(__file__).parent, stdout=sys.stderr)

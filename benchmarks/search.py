@@ -49,7 +49,7 @@ def with_faiss(queries: np.ndarray, references: np.ndarray, k: int) -> Found:
 
 def with_torch(queries: np.ndarray, references: np.ndarray, k: int) -> Found:
     table = torch.from_numpy(references)
-    scores = torch.empty(512, len(table))  # reused, which spares a page fault per 1,024 scores
+    scores = table.new_empty(512, len(table))  # reused, which spares a page fault per 1,024 scores
     found = [
         torch.mm(block, table.T, out=scores[: len(block)]).topk(k) for block in torch.from_numpy(queries).split(512)
     ]

@@ -63,8 +63,8 @@ class Graph(Refreshing):
 
     def gives_up(self, epoch: Epoch, history: Sequence[Mapping[str, float]]) -> bool:
         scores = [next(m[key] for key in ("val/mrr", *m) if key in m and key.startswith("val/")) for m in history]
-        history, falls = history[: epoch.of and 3 * epoch.of // 4], 0
-        for at in range(max(1, self.switch_epoch - 1), len(history)):
+        counted, falls = min(len(history), 3 * epoch.of // 4) if epoch.of else len(history), 0
+        for at in range(max(1, self.switch_epoch - 1), counted):
             falls = falls + 1 if scores[at] < scores[at - 1] else 0
             right = history[at].get("train/accuracy", 1 - history[at].get("train/active", 1))
             if self.patience and falls >= self.patience and right > 0.5:

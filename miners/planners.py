@@ -1,9 +1,10 @@
 """Planners decide which rows share a batch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -86,7 +87,7 @@ class Planner:
         return {}
 
     def gives_up(self, epoch: Epoch, history: Sequence[Mapping[str, float]]) -> bool:
-        """Whether this epoch and all later ones should have random batches, given each earlier one's metrics."""
+        """Whether the batches should now be random, given each earlier epoch's metrics. Once true, it must stay so."""
         return False
 
     def passes(self, relations: Relations) -> int:
@@ -122,8 +123,9 @@ class Refreshing(Planner):
     def measure(self, epoch: Epoch, table: Embeddings, rows: np.ndarray, lists: np.ndarray) -> dict[str, float]:
         if self.index == "exact":
             return {}
-        exact = replace(cast(Any, self), index="exact")
-        return {"recall": sampled_recall(len(rows), lambda at: (lists[at], exact.search(epoch, table, rows[at])))}
+        object.__setattr__(exact := copy(self), "index", "exact")  # it may be frozen
+        found = sampled_recall(len(rows), lambda at: (lists[at], exact.search(epoch, table, rows[at])), epoch.rng())
+        return {"recall": found}
 
     def lists_for(self, epoch: Epoch, neighbours: np.ndarray | None) -> np.ndarray | None:
         """None before the switch."""

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import random
 import signal
 import socket
 from collections.abc import Iterator
@@ -73,15 +74,15 @@ def settled_nodes() -> list[dict[str, float]]:
 
 
 def roomiest_node() -> str | None:
-    """The id of the node with the most memory, of those that answer."""
+    """The id of the node with the most memory, or nearly, of those that answer. Jobs spread over equal nodes."""
     return next((node["NodeID"] for node in _answering()), None)
 
 
 def _answering() -> Iterator[dict[str, Any]]:
-    """Nodes, by falling memory. Ray itself takes up to a minute to call one dead, and places actors there meanwhile."""
+    """Nodes, roomiest first. Ray itself takes up to a minute to call one dead, and places actors there meanwhile."""
     import ray
 
-    for node in sorted(ray.nodes(), key=lambda node: -node["Resources"].get("memory", 0)):
+    for node in sorted(ray.nodes(), key=lambda node: -node["Resources"].get("memory", 0) * random.uniform(0.9, 1)):
         if node["Alive"]:
             try:
                 socket.create_connection((node["NodeManagerAddress"], node["NodeManagerPort"]), timeout=5).close()

@@ -12,13 +12,18 @@ def portable(b, name, result, *arguments):
     """Intel's definitions of `vpmaddubsw` and `vpdpbusd`: unsigned bytes times signed ones, summed by 2 or 4."""
     if "x86" not in name:
         return real_call(b, name, result, *arguments)
-    *start, unsigned, signed = arguments
+    start, octets = arguments[:-2], ir.VectorType(ir.IntType(8), result.count * result.element.width // 8)
+    unsigned, signed = (b.bitcast(factor, octets) for factor in arguments[-2:])
     wide, sums = (ir.VectorType(ir.IntType(32), count) for count in (signed.type.count, result.count))
     products, step = b.mul(b.zext(unsigned, wide), b.sext(signed, wide)), wide.count // sums.count
     total = start[0] if start else sums([0] * sums.count)
     for first in range(step):
         total = b.add(total, b.shuffle_vector(products, products, sums(list(range(first, wide.count, step)))))
-    return total if start else b.trunc(total, result)
+    if start:
+        return total
+    for test, limit in (">", sums([32_767] * sums.count)), ("<", sums([-32_768] * sums.count)):
+        total = b.select(b.icmp_signed(test, total, limit), limit, total)
+    return b.trunc(total, result)
 
 
 if __name__ == "__main__" and sys.argv[1] == "compile":

@@ -204,6 +204,16 @@ def test_bytes_serve_a_large_search_unless_near_ties_defeat_them(monkeypatch):
     assert served[2:] == [integers.TRIAL]
 
 
+@pytest.mark.parametrize(("left", "right", "first"), [(1e19, 1e-41, 1), (1e-145, 1e-162, 1e-162)])
+def test_float64_at_the_edges_of_its_range(left, right, first, path):
+    queries, references = np.split(np.random.default_rng(11).standard_normal((1520, 16)), [20])
+    references *= np.where(np.arange(1500) == 0, first, right)[:, None]
+    queries[:9] *= left
+    queries[9:] *= min(left, 1)
+    expected = np.argsort(-brute_scores(queries, references, "dot"), kind="stable")[:, :5]
+    np.testing.assert_array_equal(nearest(queries, references, 5, "dot")[1], expected)
+
+
 def test_threads_do_not_change_the_answer(path):
     vectors, before = awkward("duplicates", 2000, 24, np.random.default_rng(3)), torch.get_num_threads()
     try:

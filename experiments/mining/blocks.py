@@ -80,7 +80,7 @@ class Blocks:
                 yield miner.neighbours.search(*block[:2], selection.depth, *miner.limits(block))[0].columns
 
         if exact is not self.miner:
-            found["recall"] = sampled_recall(len(self.anchors.rows), both)
+            found["recall"] = sampled_recall(len(self.anchors.rows), both, rng)
         return found
 
 

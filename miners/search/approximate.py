@@ -90,9 +90,9 @@ def build_index(references: Any, metric: Metric, groups: Any, method: Method, de
     return Approximate(references, metric, groups, method)
 
 
-def sampled_recall(count: int, search: Callable[[np.ndarray], Iterable[np.ndarray]]) -> float:
+def sampled_recall(count: int, search: Callable[[np.ndarray], Iterable[np.ndarray]], rng: np.random.Generator) -> float:
     """On a sample of `count` queries, for which `search` gives the approximate lists and then the exact ones."""
-    return recall(*search(np.sort(np.random.default_rng(0).permutation(count)[:SAMPLE])))
+    return recall(*search(np.sort(rng.permutation(count)[:SAMPLE])))
 
 
 def recall(found: np.ndarray, exact: np.ndarray) -> float:

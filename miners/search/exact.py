@@ -176,7 +176,7 @@ class _Part:
     def _screens(self, queries: Vectors, k: int) -> Iterator[Screen]:
         references, self._asked = self.references, self._asked + len(queries)
         work = len(queries) * len(references) * (queries.width + 128)
-        if 4 * k < len(references) and (work > SMALL or self._kept):
+        if 4 * k < len(references) and (work > SMALL or self._kept or self._bytes):
             if _on_gpu(references):
                 self._kept = self._kept or _gpu_screen()(references, self._frame(queries))
                 yield self._kept

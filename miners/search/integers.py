@@ -5,12 +5,14 @@ one by at most each row's length times the other's rounding residual. That gives
 A reference can be dropped once its upper bound is below k lower bounds.
 
 Processors multiply 16-bit integers twice as fast as float32, with or without bf16 hardware, and the bound is several
-times tighter than bf16 allows. Bytes are twice as fast again, but their bound is about 2% of the rows' lengths.
+times tighter than bf16 allows. Bytes are twice as fast again, but their bound is about 2% of the rows' lengths, so only
+their upper bounds are used in full.
 """
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +20,7 @@ import torch
 
 from hardneg.miners.search import kernels
 from hardneg.miners.search.frame import Frame
-from hardneg.miners.search.kernels import COLUMNS, ROWS
+from hardneg.miners.search.kernels import BLUR, COLUMNS, FLOOR, ROWS
 from hardneg.miners.search.vectors import BLOCK, TIE, Candidates, Vectors
 
 TRIAL = 40  # queries
@@ -39,6 +41,18 @@ class Rounded(NamedTuple):
         return self.norms / np.where(self.steps > 0, self.steps, 1)
 
 
+class LeftSide(NamedTuple):
+    """What `kernels.scan` needs of the queries."""
+
+    panels: np.ndarray
+    starts: np.ndarray
+    scales: np.ndarray
+    gaps: np.ndarray
+    ties: np.ndarray
+    ceilings: np.ndarray
+    groups: np.ndarray
+
+
 class Integers:
     """References, shuffled and rounded to 16 bits. They take half the memory that they take in float32."""
 
@@ -57,7 +71,7 @@ class Integers:
         self.unit = float(right.norms.max()) or 1.0
         self.scales = (right.steps / self.unit).astype(np.float32)
         self.biases = (biases / self.unit**2).clip(-1e30, 1e30).astype(np.float32)
-        self.in_range = bool(np.abs(self.biases).max() < 1e29)
+        self.in_range = bool(np.abs(self.biases).max() < 1e29) and self.unit > 1e-140
         self.biases[len(references) :] = np.nan  # padding passes no threshold
         self.groups = np.zeros(len(biases), np.int32)
         if references.groups is not None:
@@ -82,7 +96,8 @@ class Integers:
 
     def _scanned(self, queries: Vectors, k: int) -> tuple[Candidates, np.ndarray]:
         """Also gives the levels that no dropped reference reaches."""
-        count, (panels, *terms) = len(queries), self._terms(queries)
+        count, side = len(queries), self._side(queries)
+        panels, *terms = side
         sifts, size = (queries.ceilings is not None, queries.groups is not None), len(panels) * ROWS
         thresholds = np.where(np.arange(size) < count, -np.inf, np.inf).astype(np.float32)
         indices, (counts, above) = np.empty((size, self._room(k)), np.int32), np.zeros((2, size), np.int64)
@@ -101,29 +116,30 @@ class Integers:
             kernels.rescore(*left, *right, rows.start, indices[rows], counts[rows], euclidean, scores[rows])
 
         _in_threads(search, len(panels), most=max(1, min(192, 50_000 // panels.shape[1]) // ROWS))
-        proven = (counts[:count] >= 0) & (terms[1][:count] < 1e19) & self.in_range
+        proven = (counts[:count] >= 0) & (side.scales[:count] < 1e9) & self.in_range
         used = np.s_[:count, : max(k, counts.max())]
         found = proven, scores[used], indices[used].astype(int), above[:count]
         return Candidates(*map(torch.from_numpy, found)), thresholds[:count].astype(float)
 
-    def _terms(self, queries: Vectors) -> tuple[np.ndarray, ...]:
-        """The left side of `kernels.scan`."""
+    def _side(self, queries: Vectors) -> LeftSide:
         count, centre = len(queries), self.frame.query_centre.numpy()
         left = self._rounded(queries, np.arange(count), centre, centre, ROWS, 0)
         scales = (left.steps / self.unit).clip(max=1e20).astype(np.float32)
         slack = left.lengths * self.residual + left.residuals * (self.length + self.residual)
-        slack = np.ceil(slack + left.lengths * self.length * 2.0**-20)  # which covers the scan's own float32
+        slack = np.ceil(slack + left.lengths * self.length * BLUR)  # which covers the scan's own float32
         starts = slack - kernels.LIFT * left.totals * bool(self.run and kernels.VNNI)
         # Scores closer than this may tie in the final order, so the screen must not part them.
         ties = (left.norms + np.linalg.norm(centre)) * self.offset / self.unit**2 * TIE
         ceilings, groups = np.full((len(scales), 2), np.inf), np.full(len(scales), -1, np.int32)
         if queries.ceilings is not None:
             ceilings[:count] = torch.stack(self.frame.levels(queries, queries.ceilings), 1).numpy() / self.unit**2
-            over = ceilings[:, 1] + 2 * slack * scales * float(self.scales.max()) + ties + 1e-25
-            ceilings[:, 1] = over * (1 + np.sign(over) * 2.0**-18)
+            over = ceilings[:, 1] + 2 * slack * scales * float(self.scales.max()) + ties + FLOOR
+            ceilings[:, 1] = over * (1 + np.sign(over) * 4 * BLUR)
         if queries.groups is not None:
             groups[:count] = queries.groups.numpy()
-        return left.panels, starts.astype(np.int32), scales, (1 + self.doubt) * slack * scales, ties, ceilings, groups
+        return LeftSide(
+            left.panels, starts.astype(np.int32), scales, (1 + self.doubt) * slack * scales, ties, ceilings, groups
+        )
 
     def _rounded(
         self, vectors: Vectors, order: np.ndarray, centre: np.ndarray, pull: np.ndarray, height: int, lift: int
@@ -140,8 +156,8 @@ class Bytes(Integers):
     """References in bytes. Rounding errors mostly cancel, so its lower bounds are guesses, which the scores prove."""
 
     def __init__(self, references: Vectors, frame: Frame) -> None:
-        words = -(-references.width // 4)
-        self.run = -(-words // -(-words // kernels.RUN))
+        words = ceil(references.width / 4)
+        self.run = ceil(words / ceil(words / kernels.RUN))  # even runs need the least padding
         self.doubt = min(1.0, 3 / references.width**0.5)  # about four standard deviations
         self.spare = 256 + min(len(references) // 128, 2048)
         super().__init__(references, frame)
@@ -153,7 +169,7 @@ class Bytes(Integers):
 
     def candidates(self, queries: Vectors, k: int) -> Candidates:
         found, levels = self._scanned(queries, k)
-        bars = torch.from_numpy(levels * (1 + np.sign(levels) * 2.0**-20) + 1e-25) * self.unit**2
+        bars = torch.from_numpy(levels * (1 + np.sign(levels) * BLUR) + FLOOR) * self.unit**2
         return found._replace(proven=found.proven & self.frame.clear(queries, found.scores, k, bars))
 
 

@@ -21,7 +21,9 @@ VNNI = ("+avx512vnni" if LANES == 16 else "+avxvnni") in _FEATURES  # whether it
 LENGTH = 32_000.0  # of a row in 16 bits: each entry fits, and each product fits 31
 RUN = 16  # the most pairs of bytes whose products are summed in 16 bits
 RUN_LENGTH = 178.0  # of those bytes, so that the sum fits even after rounding
+PAIR_SIZE = 126.9  # the most that two neighbouring bytes may add up to, for the same reason
 LIFT = 128  # makes a reference's bytes unsigned, as the processor wants them
+BLUR, FLOOR = 2.0**-20, 1e-25  # the scan's float32 is off by less than this share of a level, plus this much
 NONE = np.iinfo(np.int32).max
 
 kernel = njit(cache=True, nogil=True, error_model="numpy")
@@ -88,7 +90,7 @@ def _byte_step(row: np.ndarray, run: int) -> float:
         square = max(square, total)
     for at in range(run):
         largest = max(largest, sums[at])
-    return max(largest / 126.9, np.sqrt(square) / RUN_LENGTH)
+    return max(largest / PAIR_SIZE, np.sqrt(square) / RUN_LENGTH)
 
 
 @kernel
@@ -130,8 +132,7 @@ class _Tile:
         b, span = self.b, self.b.add(run, self.i64(1))
 
         def add_fours(total: Any, x: Any, y: Any) -> Any:
-            factors = b.bitcast(y, self.quarters), b.bitcast(x, self.quarters)
-            return _call(b, f"x86.avx512.vpdpbusd.{32 * LANES}", self.ints, total, *factors)
+            return _call(b, f"x86.avx512.vpdpbusd.{32 * LANES}", self.ints, total, y, x)  # older LLVMs want words
 
         def add_pairs(total: Any, x: Any, y: Any) -> Any:
             name = "x86.avx512.pmaddubs.w.512" if LANES == 16 else "x86.avx2.pmadd.ub.sw"
@@ -312,7 +313,7 @@ def scan(
 
     After a share of the shuffled references, about k times that share of the k best have been seen. The
     threshold follows that rank, with a safety margin, so few pairs ever leave the registers. If it ends too high,
-    or the candidates overflow, the count is -1.
+    or the candidates overflow, the count is -1. Otherwise `thresholds` ends as a level that nothing dropped reaches.
 
     A lower bound is the upper one less the query's `gaps` times the reference's scale. `ceilings` holds an upper bound
     that is surely under each query's ceiling, and one surely over. A candidate between them is held, but does not
@@ -353,9 +354,9 @@ def scan(
                     mask &= mask - 1
                     at, bound = panel * COLUMNS + column, bounds[row, column]
                     error = gaps[query] * right_scales[at] + ties[query]
-                    error += abs(bound) * 2.0**-20 + 1e-25  # float32's own, here and in a rival's bound
+                    error += abs(bound) * BLUR + FLOOR  # float32's own, here and in a rival's bound
                     upper[query, count], lower[query, count] = bound, bound - error
-                    if capped and bound + abs(bound) * 2.0**-20 + 1e-25 > ceilings[query, 0]:
+                    if capped and bound + abs(bound) * BLUR + FLOOR > ceilings[query, 0]:
                         lower[query, count] = -np.inf
                     held[query, count] = order[at]
                     count += 1
