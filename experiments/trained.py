@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from torch.nn.functional import normalize
 
 from hardneg.experiments.data.dataset import Dataset
@@ -127,16 +128,20 @@ def embed(
         "empty_cells": sum(int((~view.present).sum()) for view in views),
         "ids": data.manifest.column("id").tolist(),
     }
-    if run := run_at(name):  # what `mine` needs in order to refuse a leak
-        seen = run.splits().query("split == 'train'")
-        labels = data.manifest.column("label") if "label" in data.manifest else ()
+    if run := run_at(name):  # what `mine` needs in order not to leak
+        seen, labels = run.splits(), data.manifest.column("label") if "label" in data.manifest else ()
         seen = seen[seen["content"].isin(data.queries.content) | seen.get("label", seen["id"]).isin(labels)]
-        record["trained_on"] = seen.drop(columns="split").to_dict("list")
+        record["trained_on"], record["held_out"] = (part.to_dict("list") for part in parted(seen))
         record["data"] = model.recipe.data.model_dump(
             include={"columns", "holdout", "positive_within", "negative_beyond"}
         )
     out.write(RECORD, to_json(record))
     return record
+
+
+def parted(splits: pd.DataFrame) -> list[pd.DataFrame]:
+    """A run's training rows, and the others."""
+    return [splits[(splits["split"] == "train") == side].drop(columns="split") for side in (True, False)]
 
 
 def _load(model: Model, manifest: str | None, columns: dict[str, str], progress: Progress, strict: bool) -> Dataset:

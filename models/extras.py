@@ -12,5 +12,5 @@ def require(package: str, extra: str) -> ModuleType:
         return import_module(package)
     except ModuleNotFoundError as error:
         raise InputError(
-            f"This needs {error.name}, which is not installed. In hardneg's folder: pip install '.[{extra}]'"
+            f"This needs {error.name}, which is not installed. In hardneg's folder: pip install -e '.[{extra}]'"
         ) from error

@@ -17,8 +17,8 @@ from hardneg.orchestration.display import Display
 from hardneg.orchestration.errors import WorkerError
 
 FILTERS = {
-    "positive": "positives",
-    "unknown": "unknown pairs",
+    "positive": "positives, by the rule for pairs",
+    "unknown": "unknown pairs, by the rule for pairs",
     "margin": "above the margin",
     "band": "outside the band",
     "max_score": "above --max-score",
@@ -56,7 +56,9 @@ def run_mining(asked: Order | record.Record, out: str, workers: int, overwrite: 
             load = earlier.problem if earlier else partial(Problem.load, order, path.parent)
             problem = load(display.steps, spread=spread or vectors.in_process, check=output.check)
             if (read := problem.source.converted).kind != "manifest":
-                display.say(f"Reading it as {read.kind}: anchors in {read.names[0]}, positives in {read.names[1]}.")
+                display.say(
+                    f"Read {order.manifest} as {read.kind}: anchors in {read.names[0]}, positives in {read.names[1]}."
+                )
             blocks = Blocks(problem, output.work)
             if order.format != "pairs" and (blocks.positives < 0).all():
                 raise InputError(f"--format {order.format} needs positives: give --references, or shared labels.")
@@ -101,5 +103,5 @@ def _summarise(written: dict[str, Any], order: Order, out: Path, display: Displa
     if "recall" in written:
         say(f"On a sample, the {order.index} index found {written['recall']:.1%} of what exact search finds.")
     for reason, missing in written["shortfalls"].items():
-        say(f"Shortfall: {len(missing):,} anchors lack {sum(missing.values()):,} negatives, because {REASONS[reason]}.")
+        say(f"Shortfall of {sum(missing.values()):,} in all, at {len(missing):,} of the anchors: {REASONS[reason]}.")
     say(f"Wrote {counts['rows']:,} rows to {out}, and the record to {out}{record.SUFFIX}")

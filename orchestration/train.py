@@ -108,5 +108,7 @@ def _introduce(job: Job, where: str, display: Display) -> None:
         used = len(by_row(job.verdicts, job.data.split("train").manifest))
         display.say(f"{used:,} of {len(job.verdicts):,} reviewed pairs are among the training rows, and are applied.")
     if (job.recipe.build("planner").first_refresh() or 0) > job.recipe.epochs:
-        display.say("Note: the run ends before the planner's first refresh. Lower planner.switch_epoch to mine.")
+        display.say(
+            "Note: the run ends before the planner's first refresh. To mine by embedding, lower planner.switch_epoch."
+        )
     display.say(f"Training {where}")

@@ -132,6 +132,19 @@ def test_a_run_that_has_seen_the_held_out_rows_is_refused(finished, pictures, tm
     assert "another row's vector" in refuses("mine", tmp_path / "edited.csv", *vectors, "--out", tmp_path / "no.csv")
 
 
+@pytest.mark.parametrize("ids", [True, False])
+def test_a_table_without_splits_takes_those_of_the_run(ids, finished, pictures, tmp_path):
+    """Without ids the rows are also turned round, so that only their pictures tell which they are."""
+    dropped, step = ["split"] if ids else ["split", "id"], 1 if ids else -1
+    edited(pictures, tmp_path, lambda table: table.drop(columns=dropped)[::step])
+    succeeds("embed", finished, manifest := tmp_path / "edited.csv", "--out", tmp_path / "vectors")
+    vectors = ["--queries", tmp_path / "vectors/queries.npy", "--references", tmp_path / "vectors/references.npy"]
+    for at, way in enumerate((["--model", finished], vectors)):
+        table, record = mined(tmp_path / f"{at}.csv", "mine", manifest, *way, "--margin", "none")
+        used = set(table["anchor_id"].astype(int)) | set(table["negative_id"].astype(int))
+        assert used == set(range(80) if ids else range(40, 120)) and record["counts"]["held_out"] == 40
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -29,7 +29,7 @@ def start(
     problem = record.problem(progress)
     source, manifest, mined = problem.source, problem.source.data.manifest, draw.mined_pairs(record, problem)
     if not manifest.has_ids:
-        raise InputError(f"Verdicts are kept by id, so {manifest.source} needs an id column.")
+        raise InputError(f"Verdicts are kept by id, so {manifest.source} needs an id column. Add one, and mine again.")
     columns = ["label" if "label" in manifest else "id"]
     columns += [
         name.lower() for name in [family or "family"] if (family or name in manifest) and len(manifest.column(name))

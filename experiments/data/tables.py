@@ -53,7 +53,9 @@ def read_table(
             )
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
+        raise InputError(
+            f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8 (in Excel, as CSV UTF-8)."
+        ) from error
     except UnicodeEncodeError as error:
         raise InputError(f"{path} holds half of a character, in {error.object[: error.end][-40:]!a}.") from error
     except (OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
@@ -111,7 +113,7 @@ def _delimited(text: str, known: set[str], path: Path) -> pd.DataFrame:
     if not text.strip():
         raise InputError(f"{path} is empty.")
     if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 text. Save the file as UTF-8.")
+        raise InputError(f"{path} is not UTF-8 text. Save the file as UTF-8 (in Excel, as CSV UTF-8).")
     found, _, skip, separator = max(headers, key=lambda header: (header[0], header[2], header[1]))
     if not found:
         raise InputError(

@@ -14,8 +14,10 @@ from hardneg.experiments.data.verdicts import by_row, read_verdicts
 from hardneg.experiments.data.views import Progress
 from hardneg.experiments.mining import vectors
 from hardneg.experiments.mining.order import Order
+from hardneg.experiments.mining.run_splits import RunSplits
 from hardneg.experiments.mining.source import Source
 from hardneg.experiments.recipe import Data
+from hardneg.experiments.runs import Run
 from hardneg.miners import NEGATIVE, Embeddings, InputError, Relation, Relations
 
 CACHE = "hardneg-cache"  # beside the output
@@ -53,15 +55,12 @@ class Problem:
         settings = own.model_copy(
             update={k: v for k, v in given.items() if v is not None} | {"manifest": order.manifest}
         )
-        source = Source.load(order, settings, model.inputs if model else None, progress)
+        source = Source.load(order, settings, model.inputs if model else None, progress, _run_splits(run, made))
         data = source.data
         if data.manifest.places is None and (order.positive_within or order.negative_beyond):
             raise InputError(f"A radius is given, but {order.manifest} has no positions.")
         if data.manifest.places is None:  # a run's radii then mean nothing
             settings = settings.model_copy(update={"positive_within": 0, "negative_beyond": None})
-        if run or made.get("trained_on"):
-            seen = run.splits().query("split == 'train'") if run else pd.DataFrame(made["trained_on"])
-            source.refuse_seen(seen, str(run or made["model"]), settings)
         if order.verdicts and verdicts is None:
             verdicts = read_verdicts(Path(order.verdicts), data.manifest, data.references is not None)
         rules = {name: getattr(settings, name) for name in ("positive_within", "negative_beyond")}
@@ -80,6 +79,15 @@ class Problem:
         metric = order.metric or (model.objective.metric if model else made.get("metric", "cosine"))
         order = replace(order, metric=metric, **{name: getattr(settings, name) for name in given})
         return cls(order, source, relations, Embeddings(views[0], views[-1], metric), verdicts, hashes)
+
+
+def _run_splits(run: Run | None, made: dict[str, Any]) -> RunSplits | None:
+    """Of the run that is the model, or that `made` the given vectors."""
+    if run:
+        return RunSplits(str(run), *trained.parted(run.splits()))
+    if "trained_on" in made:
+        return RunSplits(made["model"], pd.DataFrame(made["trained_on"]), pd.DataFrame(made.get("held_out")))
+    return None
 
 
 def _over_copies(verdicts: dict[tuple[int, int], Relation], data: Dataset) -> dict[tuple[int, int], Relation]:

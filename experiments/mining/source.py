@@ -18,6 +18,7 @@ from hardneg.experiments.data.verdicts import CORPUS
 from hardneg.experiments.data.views import ABSENT, Progress, names_files, read_view
 from hardneg.experiments.mining import layouts
 from hardneg.experiments.mining.order import Order
+from hardneg.experiments.mining.run_splits import RunSplits
 from hardneg.experiments.recipe import Data
 from hardneg.miners import InputError
 
@@ -44,8 +45,14 @@ class Source:
     held_out: np.ndarray
 
     @classmethod
-    def load(cls, order: Order, settings: Data, inputs: Inputs | None, progress: Progress) -> "Source":
-        """Without `inputs` the vectors are given, and the order says whether there are two views."""
+    def load(
+        cls, order: Order, settings: Data, inputs: Inputs | None, progress: Progress, run: RunSplits | None
+    ) -> "Source":
+        """Without `inputs` the vectors are given, and the order says whether there are two views.
+
+        `run` is the one behind the vectors, if any. A table without splits takes the run's.
+        """
+        unsplit = False
         if order.built_in:
             if order.corpus:
                 raise InputError(f"{order.manifest} takes no --corpus.")
@@ -61,30 +68,17 @@ class Source:
             if order.model and "query" not in manifest:
                 raise InputError(f"{order.manifest} has no column 'query'. Name yours with --column query=NAME.")
             inputs = inputs or (Undecoded() if names_files(manifest, sides[-1]) else Texts())
-            own = len(manifest)
+            own, unsplit = len(manifest), "split" not in manifest
             manifest = _extended(manifest, order, converted.spare if order.model else [], sides[-1], inputs.files)
             kinds = [inputs if order.model else Undecoded() if names_files(manifest, s) else Texts() for s in sides]
             views = [read_view(manifest, side, kind, progress) for side, kind in zip(sides, kinds, strict=True)]
             data = Dataset(manifest, views[0], views[1] if views[1:] else None)
-        return cls(data, inputs, converted, own, *_roles(data, own, settings))
-
-    def refuse_seen(self, trained: pd.DataFrame, model: str, settings: Data) -> None:
-        """A model that was trained on held-out rows would pass on what it knows of them. `trained` are its rows."""
-        manifest = self.data.manifest
-        table = manifest.table[self.held_out].assign(content=self.data.queries.content[self.held_out])
-        table = table[(table["role"] != "gallery") & (table.index < self.own)]
-        unit = splits.held_out_unit(manifest, settings)
-        keys = [["content"] if self.inputs.files else ["id", "content"]]
-        keys += [["label"]] if unit == "label" and "label" in trained else []
-        for names in keys:
-            seen = pd.MultiIndex.from_frame(table[names]).isin(pd.MultiIndex.from_frame(trained[names]))
-            if len(rows := table.index[seen & (table[names[-1]] != "") & (table[names[-1]] != 0)]):
-                what = f"the label {table['label'][rows[0]]!r} of this row" if names == ["label"] else "this row"
-                raise manifest.error(
-                    rows[0],
-                    f"{model} was trained on {what}, which is held out here ({len(rows):,} such rows). "
-                    "Mine with a model that has seen training rows only.",
-                )
+        if run and unsplit:
+            data = data.with_columns(split=np.where(run.holds_out(data, own, settings), "test", "train"))
+        source = cls(data, inputs, converted, own, *_roles(data, own, settings))
+        if run and not unsplit:
+            run.refuse_seen(data, source.held_out & (np.arange(len(data)) < own), settings, inputs.files)
+        return source
 
 
 def _extended(manifest: Manifest, order: Order, spare: list[str], side: str, files: bool) -> Manifest:
