@@ -21,7 +21,7 @@ DSS = "planner.use=dss planner.switch_epoch=3 planner.refresh_every=2"
 PUBLISHED = "planner.use=dss planner.warmup=gps planner.switch_epoch=5 planner.refresh_every=4"
 TASKS = {  # the recipe, its epochs, and the epochs that take under half of DSS's time
     "earth": ("earth", 32, 15),
-    "earth, stride 8": ("earth data.manifest=builtin:earth-dense batch_size=128", 32, 14),
+    "earth-dense": ("earth data.manifest=builtin:earth-dense", 16, 7),
     "glyphs": ("glyphs objective.use=infonce planner.use=graph 'baseline={planner.use: random}'", 10, 5),
     "dialogs": ("text data.holdout=dialog data.slices=[] encoder.use=bag:Bag optimizer.lr=1e-2", 12, 6),
 }
