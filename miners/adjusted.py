@@ -70,14 +70,16 @@ def best_negatives(
     theirs, ours = torch.from_numpy(relations.identities[gallery.rows]), relations.barred_identities(anchors)
 
     def rank(which: np.ndarray, depth: int) -> Ranking:
-        parts = []
-        for block in np.array_split(which, -(-len(which) // max(16, BLOCK // len(gallery)))):
+        # Small results that were kept between the large temporaries would fragment the heap.
+        best, columns = torch.empty(len(which), depth), torch.empty(len(which), depth, dtype=torch.int64)
+        step = max(16, 2 * BLOCK // len(gallery))
+        for start in range(0, len(which), step):
+            block = which[part := slice(start, start + step)]
             scores = score(at[block])
             if depth > 2 * k:  # a large label is in the way
                 scores.masked_fill_((torch.from_numpy(ours[block, None]) == theirs).to(scores.device), -torch.inf)
-            parts.append(scores.topk(depth))
-        scores, columns = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
-        return scores.numpy(), columns.masked_fill_(scores == -torch.inf, -1).numpy()
+            best[part], columns[part] = scores.topk(depth)
+        return best.numpy(), columns.masked_fill_(best == -torch.inf, -1).numpy()
 
     def relate(which: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return gallery.between(anchors[which, None], columns)

@@ -17,7 +17,7 @@ from hardneg.miners.relations import NEGATIVE, POSITIVE, UNKNOWN
 
 Triplets = tuple[Tensor, Tensor, Tensor]
 
-CACHED = 1 << 20  # distances that a CPU works on at once
+CACHED = 1 << 21  # distances that a CPU works on at once
 
 
 @torch.no_grad()
@@ -39,9 +39,8 @@ def hardest_for_each(embeddings: Tensor, block: Tensor, references: Tensor | Non
     A squared distance times its relation, read as an integer, is largest at the farthest positive and smallest
     at the nearest negative.
     """
-    step = max(1, CACHED // len(block)) if block.is_cpu else len(block)
     found = []
-    for squares, signs in zip(_squared_distances(embeddings, references, step), block.split(step), strict=True):
+    for squares, signs in _squared_distances(embeddings, references, block):
         keys = squares.mul_(signs).view(torch.int64 if squares.dtype == torch.float64 else torch.int32)
         if keys.is_cpu:  # numpy does this several times faster
             found.append(torch.from_numpy(np.stack([keys.numpy().argmax(1), keys.numpy().argmin(1)], axis=1)))
@@ -63,13 +62,23 @@ def semi_hard(
 ) -> Triplets:
     """For each positive pair, up to `per_pair` random negatives that are `in_band` (arXiv:1503.03832).
 
-    A pair whose band is empty gets none: there is no fall-back to a harder one. Memory is quadratic in the batch.
+    A pair whose band is empty gets none: there is no fall-back to a harder one. Memory is quadratic at most.
     """
     refuse_empty_band(margin)
     if per_pair < 1:
         raise InputError(f"per_pair must be at least 1, not {per_pair}.")
-    block = relation_block(relations, embeddings, references)
-    distances = next(_squared_distances(embeddings, references, len(block))).sqrt_()
+    block, found, start = relation_block(relations, embeddings, references), [], 0
+    for squares, part in _squared_distances(embeddings, references, block):
+        anchors, positives, negatives = _draw_in_band(squares.sqrt_(), part, margin, per_pair, generator)
+        found.append(torch.stack([anchors + start, positives, negatives]))
+        start += len(part)
+    anchors, positives, negatives = torch.cat(found, dim=1)
+    return anchors, positives, negatives
+
+
+def _draw_in_band(
+    distances: Tensor, block: Tensor, margin: float, per_pair: int, generator: torch.Generator | None
+) -> Triplets:
     ranked, order = distances.masked_fill(block != NEGATIVE, torch.inf).sort(dim=1, stable=True)
     anchors, positives = (block == POSITIVE).nonzero(as_tuple=True)
     # Each anchor's positives, packed to the left, are looked up in its ranked negatives.
@@ -140,18 +149,23 @@ def _of_anchors(anchors: Tensor, positives: Tensor, negatives: Tensor) -> Triple
     return rows, positives[rows], negatives[rows]
 
 
-def _squared_distances(embeddings: Tensor, references: Tensor | None, step: int) -> Iterator[Tensor]:
-    """`step` rows at a time, and never quite 0. They are centred, so that far-off points keep their precision."""
+def _squared_distances(embeddings: Tensor, references: Tensor | None, block: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Some rows at a time, in one reused tensor, beside their part of `block`.
+
+    They are never quite 0, and are taken from centred points, so that far-off ones keep their precision.
+    """
     kind = torch.promote_types(embeddings.dtype, torch.float32)
     left = embeddings.to(kind) - embeddings[:1]
     right = left if references is None else references.to(kind) - embeddings[:1]
     squares, ones = left.square().sum(1, keepdim=True), left.new_ones(len(left), 1)
     others = squares if references is None else right.square().sum(1, keepdim=True)
     right = torch.cat([right, ones, others], dim=1)  # so that the product adds the squares too
-    for rows in torch.cat([left.mul_(-2), squares, ones], dim=1).split(step):
-        with full_precision(left):
-            distances = rows @ right.T
-        yield distances.clamp_(min=1e-30)
+    step = min(max(1, CACHED // len(block)), len(block)) if block.is_cpu else len(block)
+    left, room = torch.cat([left.mul_(-2), squares, ones], dim=1), left.new_empty(step, len(right))
+    for start in range(0, len(block), step):
+        rows = left[start : start + step]
+        distances = torch.mm(rows, right.T, out=room[: len(rows)])  # which autocast leaves alone
+        yield distances.clamp_(min=1e-30), block[start : start + step]
 
 
 def _uniform(count: int, generator: torch.Generator | None, beside: Tensor) -> Tensor:

@@ -115,7 +115,7 @@ class _Distances(torch.autograd.Function):
         gaps, distances, chosen = context.saved_tensors
         pulls = gaps * (gradient / distances).where(distances > 0, 0)[..., None]
         return (
-            pulls.sum(0).neg_(),
+            -sum(pulls[1:], pulls[0]),
             pulls.new_zeros(context.shape).index_add_(0, chosen.flatten(), pulls.flatten(0, 1)),
             None,
         )
