@@ -187,9 +187,10 @@ class _Part:
         yield Dense(references, self.metric)
 
     def _compiled(self, queries: Vectors, k: int) -> Iterator[Screen]:
-        from hardneg.miners.search.integers import Bytes, Integers, kernels
+        from hardneg.miners.search.integers import Bytes, Integers
+        from hardneg.miners.search.kernels import BYTES
 
-        if kernels.BYTES and _bytes_pay(self._asked, len(queries), self.references, k):
+        if BYTES and _bytes_pay(self._asked, len(queries), self.references, k):
             self._bytes = self._bytes or Bytes(self.references, self._frame(queries))
             if self._bytes.suits(queries, k):
                 yield self._bytes

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from hardneg.miners.search import kernels
+from hardneg.miners.search import kernels, rounding
 from hardneg.miners.search.frame import Frame
 from hardneg.miners.search.kernels import BLUR, COLUMNS, FLOOR, ROWS
 from hardneg.miners.search.vectors import BLOCK, TIE, Candidates, Vectors
@@ -27,7 +27,7 @@ TRIAL = 40  # queries
 
 
 class Rounded(NamedTuple):
-    """Panels of rows, and what `kernels.round_rows` measured of each."""
+    """Panels of rows, and what `rounding.round_rows` measured of each."""
 
     panels: np.ndarray
     norms: np.ndarray
@@ -63,7 +63,7 @@ class Integers:
         self.references, self.frame = references, frame
         # Shuffled, every prefix is a fair sample, from which the scan learns its thresholds.
         self.order = np.random.default_rng(0).permutation(len(references))
-        right = self._rounded(references, self.order, frame.centre.numpy(), frame.pull.numpy(), COLUMNS, kernels.LIFT)
+        right = self._rounded(references, self.order, frame.centre.numpy(), frame.pull.numpy(), COLUMNS, rounding.LIFT)
         self.panels, self.length, self.residual = right.panels, right.lengths.max(), right.residuals.max()
         biases = frame.biases(torch.from_numpy(right.products), torch.from_numpy(right.norms)).numpy()
         self.offset = 0.0 if frame.metric == "euclidean" else float(frame.centre.norm())
@@ -127,7 +127,7 @@ class Integers:
         scales = (left.steps / self.unit).clip(max=1e20).astype(np.float32)
         slack = left.lengths * self.residual + left.residuals * (self.length + self.residual)
         slack = np.ceil(slack + left.lengths * self.length * BLUR)  # which covers the scan's own float32
-        starts = slack - kernels.LIFT * left.totals * bool(self.run and kernels.VNNI)
+        starts = slack - rounding.LIFT * left.totals * bool(self.run and kernels.VNNI)
         # Scores closer than this may tie in the final order, so the screen must not part them.
         ties = (left.norms + np.linalg.norm(centre)) * self.offset / self.unit**2 * TIE
         ceilings, groups = np.full((len(scales), 2), np.inf), np.full(len(scales), -1, np.int32)
@@ -148,7 +148,7 @@ class Integers:
         panels = np.zeros((-(-len(order) // height), words, height), np.int32)
         measures = np.zeros((5, len(panels) * height))
         given = vectors.rows.numpy(), vectors.factors.numpy(), order, centre, pull, self.run, lift
-        _in_threads(lambda first, last: kernels.round_rows(*given, first, last, panels, measures), len(panels), 4096)
+        _in_threads(lambda first, last: rounding.round_rows(*given, first, last, panels, measures), len(panels), 4096)
         return Rounded(panels, *measures)
 
 
@@ -157,7 +157,7 @@ class Bytes(Integers):
 
     def __init__(self, references: Vectors, frame: Frame) -> None:
         words = ceil(references.width / 4)
-        self.run = ceil(words / ceil(words / kernels.RUN))  # even runs need the least padding
+        self.run = ceil(words / ceil(words / rounding.RUN))  # even runs need the least padding
         self.doubt = min(1.0, 3 / references.width**0.5)  # about four standard deviations
         self.spare = 256 + min(len(references) // 128, 2048)
         super().__init__(references, frame)
