@@ -275,6 +275,7 @@ assert not {"numba", "ray", "mlflow", "pandas", "pydantic"} & set(sys.modules)
 @pytest.mark.parametrize(
     ("processor", "features", "instructions"),
     [
+        ("znver3", "+avx2", "vpmaddwd.*ymm vpmaddubsw.*ymm"),
         ("skylake-avx512", "+avx2,+avx512bw", "vpmaddwd.*zmm vpmaddubsw.*zmm"),
         ("znver4", "+avx2,+avx512bw,+avx512vnni", "vpdpbusd.*zmm"),
         ("sapphirerapids", "+avx2,+avx512bw,+avx512vnni", "vpdpbusd.*zmm"),

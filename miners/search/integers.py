@@ -101,7 +101,7 @@ class Integers:
         sifts, size = (queries.ceilings is not None, queries.groups is not None), len(panels) * ROWS
         thresholds = np.where(np.arange(size) < count, -np.inf, np.inf).astype(np.float32)
         indices, (counts, above) = np.empty((size, self._room(k)), np.int32), np.zeros((2, size), np.int64)
-        scores, euclidean = np.empty(indices.shape), self.frame.metric == "euclidean"
+        euclidean = self.frame.metric == "euclidean"
         left = queries.rows.numpy(), queries.factors.numpy()
         right = self.references.rows.numpy(), self.references.factors.numpy()
 
@@ -113,12 +113,17 @@ class Integers:
                 *(*sifts, self.run, k, thresholds[rows], indices[rows], counts[rows], above[rows]),
             )
             indices[rows, : max(0, counts[rows].max())].sort()
-            kernels.rescore(*left, *right, rows.start, indices[rows], counts[rows], euclidean, scores[rows])
 
-        _in_threads(search, len(panels), most=max(1, min(192, 50_000 // panels.shape[1]) // ROWS))
+        def score(first: int, last: int) -> None:
+            rows = slice(first, last)
+            kernels.rescore(*left, *right, first, indices[rows], counts[rows], euclidean, scores[rows])
+
+        cached = COLUMNS * min(12, 3200 // panels.shape[1])  # queries; wider registers come with a larger cache
+        _in_threads(search, len(panels), most=max(1, cached // ROWS))
+        scores = np.full((count, max(k, counts.max())), -np.inf)
+        _in_threads(score, count, most=count)
         proven = (counts[:count] >= 0) & (side.scales[:count] < 1e9) & self.in_range
-        used = np.s_[:count, : max(k, counts.max())]
-        found = proven, scores[used], indices[used].astype(int), above[:count]
+        found = proven, scores, indices[:count, : scores.shape[1]].astype(int), above[:count]
         return Candidates(*map(torch.from_numpy, found)), thresholds[:count].astype(float)
 
     def _side(self, queries: Vectors) -> LeftSide:
@@ -127,7 +132,8 @@ class Integers:
         scales = (left.steps / self.unit).clip(max=1e20).astype(np.float32)
         slack = left.lengths * self.residual + left.residuals * (self.length + self.residual)
         slack = np.ceil(slack + left.lengths * self.length * BLUR)  # which covers the scan's own float32
-        starts = slack - rounding.LIFT * left.totals * bool(self.run and kernels.VNNI)
+        lifts = rounding.LIFT * left.totals * bool(self.run and kernels.VNNI)
+        starts = (slack - lifts).astype(np.int64).astype(np.int32)  # it may wrap around, as the sums do
         # Scores closer than this may tie in the final order, so the screen must not part them.
         ties = (left.norms + np.linalg.norm(centre)) * self.offset / self.unit**2 * TIE
         ceilings, groups = np.full((len(scales), 2), np.inf), np.full(len(scales), -1, np.int32)
@@ -137,15 +143,15 @@ class Integers:
             ceilings[:, 1] = over * (1 + np.sign(over) * 4 * BLUR)
         if queries.groups is not None:
             groups[:count] = queries.groups.numpy()
-        return LeftSide(
-            left.panels, starts.astype(np.int32), scales, (1 + self.doubt) * slack * scales, ties, ceilings, groups
-        )
+        return LeftSide(left.panels, starts, scales, (1 + self.doubt) * slack * scales, ties, ceilings, groups)
 
     def _rounded(
         self, vectors: Vectors, order: np.ndarray, centre: np.ndarray, pull: np.ndarray, height: int, lift: int
     ) -> Rounded:
         words = -(-vectors.width // (4 * self.run)) * (self.run + 1) if self.run else -(-vectors.width // 2)
-        panels = np.zeros((-(-len(order) // height), words, height), np.int32)
+        shape = -(-len(order) // height), words, height
+        panels = torch.empty(shape, dtype=torch.int32, device="cpu").numpy()  # torch aligns it to a cache line
+        panels[-1] = 0
         measures = np.zeros((5, len(panels) * height))
         given = vectors.rows.numpy(), vectors.factors.numpy(), order, centre, pull, self.run, lift
         _in_threads(lambda first, last: rounding.round_rows(*given, first, last, panels, measures), len(panels), 4096)
@@ -157,7 +163,8 @@ class Bytes(Integers):
 
     def __init__(self, references: Vectors, frame: Frame) -> None:
         words = ceil(references.width / 4)
-        self.run = ceil(words / ceil(words / rounding.RUN))  # even runs need the least padding
+        runs = 1 if kernels.VNNI else ceil(words / rounding.RUN)
+        self.run = ceil(words / runs)  # even runs need the least padding
         self.doubt = min(1.0, 3 / references.width**0.5)  # about four standard deviations
         self.spare = 256 + min(len(references) // 128, 2048)
         super().__init__(references, frame)

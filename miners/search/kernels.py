@@ -247,6 +247,7 @@ def scan(
     at_left, at_right, at_bounds, at_hits = _address(left), _address(right), _address(bounds), _address(hits)
     at_terms = _address(left_scales), _address(thresholds), _address(right_scales), _address(biases)
     at_starts, at_groups = _address(starts), _address(right_groups)
+    share = (COLUMNS * words // (16 * len(left)) + 1) * 64  # of the next panel, which each tile fetches
 
     for panel in range(len(right)):
         seen = (panel + 1) / len(right)
@@ -255,6 +256,9 @@ def scan(
             down, along = 4 * ROWS * group, 4 * COLUMNS * panel
             terms = at_terms[0] + down, at_terms[1] + down, at_terms[2] + along, at_terms[3] + along
             factors = at_left + down * words, at_right + along * words, words, at_starts + down
+            ahead = at_right + (along + 4 * COLUMNS) * words + group * share
+            for line in range(0, share, 64):
+                _prefetch(ahead + line)
             rows = _tile(factors, run, terms, at_bounds, at_hits)
             while rows:
                 row = trailing_zeros(rows)
@@ -308,21 +312,36 @@ def rescore(
     euclidean: bool,
     scores: np.ndarray,
 ) -> None:
-    """Score in float64 the candidates of the queries from `first` on. Empty places get minus infinity."""
-    size = references.shape[1] * references.itemsize
+    """Score in float64 the candidates of the queries from `first` on. Empty places are left as they are."""
+    size, pairs = references.shape[1] * references.itemsize, _by_reference(held, counts, len(references))
+    for pair in range(len(pairs)):
+        at, place, reference = pairs[pair, 0], pairs[pair, 1], pairs[pair, 2]
+        query, total, ahead = first + at, 0.0, pairs[min(pair + 2, len(pairs) - 1), 2]
+        for line in range(0, min(size, 1024), 64):
+            _prefetch(_address(references) + ahead * size + line)
+        if euclidean:
+            for d in range(queries.shape[1]):
+                total += (np.float64(queries[query, d]) - references[reference, d]) ** 2
+            scores[at, place] = -np.sqrt(total)
+        else:
+            for d in range(queries.shape[1]):
+                total += np.float64(queries[query, d]) * references[reference, d]
+            scores[at, place] = total * reference_factors[reference] * query_factors[query]
+
+
+@kernel
+def _by_reference(held: np.ndarray, counts: np.ndarray, references: int) -> np.ndarray:
+    """Each candidate's row, place and reference, roughly sorted by the last, so that memory is read only once."""
+    shift, ends = max(0, int(np.log2(references)) - 9), np.zeros(1025, np.int64)
     for at in range(len(held)):
-        query = first + at
         for place in range(counts[at]):
-            reference, total, ahead = held[at, place], 0.0, held[at, min(place + 2, counts[at] - 1)]
-            for line in range(0, min(size, 1024), 64):
-                _prefetch(_address(references) + ahead * size + line)
-            if euclidean:
-                for d in range(queries.shape[1]):
-                    total += (np.float64(queries[query, d]) - references[reference, d]) ** 2
-                scores[at, place] = -np.sqrt(total)
-            else:
-                for d in range(queries.shape[1]):
-                    total += np.float64(queries[query, d]) * references[reference, d]
-                scores[at, place] = total * reference_factors[reference] * query_factors[query]
-        for place in range(max(0, counts[at]), held.shape[1]):
-            scores[at, place] = -np.inf
+            ends[(held[at, place] >> shift) + 1] += 1
+    ends = ends.cumsum()
+    pairs = np.empty((ends[-1], 3), np.int32)
+    for at in range(len(held)):
+        for place in range(counts[at]):
+            bucket = held[at, place] >> shift
+            pair = ends[bucket]
+            pairs[pair, 0], pairs[pair, 1], pairs[pair, 2] = at, place, held[at, place]
+            ends[bucket] += 1
+    return pairs

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hardneg.miners.search.kernels import kernel, summing_kernel
+from hardneg.miners.search.kernels import VNNI, kernel, summing_kernel
 
 LENGTH = 32_000.0  # of a row in 16 bits: each entry fits, and each product fits 31
 RUN = 16  # the most pairs of bytes whose products are summed in 16 bits
@@ -61,6 +61,10 @@ def round_rows(
 def _byte_step(row: np.ndarray, run: int) -> float:
     """The least worth of 1 at which no product overflows: of a pair with two lifted bytes, or of two runs."""
     largest = square = 0.0
+    if VNNI:  # which sums in 32 bits, so a row is one run, and its entries need only fit
+        for at in range(len(row)):
+            largest, square = max(largest, abs(row[at])), square + row[at] * row[at]
+        return max(largest / PAIR_SIZE, np.sqrt(square) / LENGTH)
     sums = np.zeros(RUN)
     for start in range(0, len(row), 2 * run):
         total = 0.0
