@@ -150,7 +150,7 @@ def _of_anchors(anchors: Tensor, positives: Tensor, negatives: Tensor) -> Triple
 
 
 def _squared_distances(embeddings: Tensor, references: Tensor | None, block: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Some rows at a time, in one reused tensor, beside their part of `block`.
+    """Some rows at a time, beside their part of `block`.
 
     They are never quite 0, and are taken from centred points, so that far-off ones keep their precision.
     """
@@ -161,11 +161,17 @@ def _squared_distances(embeddings: Tensor, references: Tensor | None, block: Ten
     others = squares if references is None else right.square().sum(1, keepdim=True)
     right = torch.cat([right, ones, others], dim=1)  # so that the product adds the squares too
     step = min(max(1, CACHED // len(block)), len(block)) if block.is_cpu else len(block)
-    left, room = torch.cat([left.mul_(-2), squares, ones], dim=1), left.new_empty(step, len(right))
+    left = torch.cat([left.mul_(-2), squares, ones], dim=1)
     for start in range(0, len(block), step):
-        rows = left[start : start + step]
-        distances = torch.mm(rows, right.T, out=room[: len(rows)])  # which autocast leaves alone
-        yield distances.clamp_(min=1e-30), block[start : start + step]
+        yield _products(left[start : start + step], right).clamp_(min=1e-30), block[start : start + step]
+
+
+def _products(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.T`. On a CPU, a 1×1 convolution is the same sum by a library that is twice as fast on AMD's."""
+    with full_precision(left):
+        if not left.is_cpu or left.dtype != torch.float32:
+            return left @ right.T
+        return torch.conv2d(left[None, None].permute(0, 3, 1, 2), right[..., None, None])[0, :, 0].T.contiguous()
 
 
 def _uniform(count: int, generator: torch.Generator | None, beside: Tensor) -> Tensor:
