@@ -14,6 +14,8 @@ from hardneg.miners.relations import NEGATIVE, Relations
 from hardneg.miners.search import Method
 from hardneg.miners.warmth import Warmth
 
+LEAP = 0.05  # in the share of mined batches' rows that the model gets right, from one epoch to the next
+
 _warmth = Warmth(worth=3e5)
 
 
@@ -29,8 +31,9 @@ class Graph(Refreshing):
         jitter: the mean of an exponential delay on each pair's rank, so that epochs differ.
         memory: see `Planner`. With None, each refresh embeds every row anew.
         patience: mining ends once validation has fallen in this many mined epochs running, while the model got most
-            of its batches right: it is then learning them by heart. Falls in a run's last quarter, where validation
-            has levelled off, do not count. With None, mining never ends.
+            of its batches right: it is then learning them by heart. A leap in that share, which validation does not
+            follow, counts as two falls. A run's last quarter, where validation has levelled off, does not count. With
+            None, mining never ends.
         per_identity: the most pairs that one label, or without one a content, may be in, at either end.
         switch_epoch: the first epoch of mined batches. They are random before it.
         refresh_every: how many epochs the lists serve.
@@ -63,11 +66,15 @@ class Graph(Refreshing):
 
     def gives_up(self, epoch: Epoch, history: Sequence[Mapping[str, float]]) -> bool:
         scores = [next(m[key] for key in ("val/mrr", *m) if key in m and key.startswith("val/")) for m in history]
+        right = [m.get("train/accuracy", 1 - m.get("train/active", 1)) for m in history]
         counted, falls = min(len(history), 3 * epoch.of // 4) if epoch.of else len(history), 0
         for at in range(max(1, self.switch_epoch - 1), counted):
-            falls = falls + 1 if scores[at] < scores[at - 1] else 0
-            right = history[at].get("train/accuracy", 1 - history[at].get("train/active", 1))
-            if self.patience and falls >= self.patience and right > 0.5:
+            gain, leap = scores[at] - scores[at - 1], right[at] - right[at - 1]
+            if at >= self.switch_epoch and leap > max(LEAP, 10 * gain) and right[at] > max(0.5, scores[at]):
+                falls += 2
+            else:
+                falls = falls + 1 if gain < 0 else 0
+            if self.patience and falls >= self.patience and right[at] > 0.5:
                 return True
         return False
 
