@@ -1,7 +1,8 @@
 """In-batch miners. Each returns `(anchors, positives, negatives)`: int64 indices, chosen without gradients.
 
-`relations` is the batch's block from `Relations.among`, or a label for each row. With `references`, anchors index
-`embeddings` and the other two index `references`. Distances are Euclidean, and nothing is normalised unasked.
+`relations` is the batch's block from `Relations.among`, or a label for each row. With `references`, one for each
+row, anchors index `embeddings` and the other two index `references`. Distances are Euclidean, and nothing is normalised
+unasked. NaN and infinity are refused.
 """
 
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ def batch_hard(embeddings: Tensor, relations: Any, references: Tensor | None = N
     >>> [part.tolist() for part in batch_hard(torch.tensor([[5.0], [0.0], [0.0]]), block)]
     [[1, 2], [2, 1], [0, 0]]
     """
+    _refuse_bad_batch(embeddings, references)
     return _of_anchors(*hardest_for_each(embeddings, relation_block(relations, embeddings, references), references))
 
 
@@ -67,6 +69,7 @@ def semi_hard(
     refuse_empty_band(margin)
     if per_pair < 1:
         raise InputError(f"per_pair must be at least 1, not {per_pair}.")
+    _refuse_bad_batch(embeddings, references)
     block, found, start = relation_block(relations, embeddings, references), [], 0
     for squares, part in _squared_distances(embeddings, references, block):
         anchors, positives, negatives = _draw_in_band(squares.sqrt_(), part, margin, per_pair, generator)
@@ -142,6 +145,16 @@ def full_precision(beside: Tensor) -> AbstractContextManager[Any]:
     kind = beside.device.type
     active = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if active else nullcontext()
+
+
+def _refuse_bad_batch(embeddings: Tensor, references: Tensor | None) -> None:
+    if embeddings.ndim != 2 or not len(embeddings):
+        raise InputError(f"embeddings must be a matrix with one vector per row, not {tuple(embeddings.shape)}.")
+    if references is not None and references.shape != embeddings.shape:
+        raise InputError(f"references are {tuple(references.shape)}, but embeddings are {tuple(embeddings.shape)}.")
+    for name, side in ("embeddings", embeddings), ("references", references):
+        if side is not None and len(bad := (side * 0).sum(1).nonzero()):  # several times faster than isfinite
+            raise InputError(f"Row {int(bad[0])} of {name} holds NaN or infinity.")
 
 
 def _of_anchors(anchors: Tensor, positives: Tensor, negatives: Tensor) -> Triplets:

@@ -92,6 +92,8 @@ class Triplet(Objective):
     def _mine(self, left: Tensor, block: Tensor, right: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
         """Which triplets count, and their rows. Without anchors, there is one triplet for each row."""
         if self.mining == "semi-hard":
+            # As with the other kinds, the loop deals with NaN: it skips the step or names the row.
+            left, right = left.detach().nan_to_num(), None if right is None else right.detach().nan_to_num()
             a, p, n = semi_hard(left, block, right, self.margin, self.per_pair, self.generator)
             return torch.ones_like(a, dtype=torch.bool), a, p, n
         hard = self.mining == "batch-hard"

@@ -53,7 +53,7 @@ class Display:
 
     def epoch(self, record: Record, epochs: int) -> None:
         if record["stage"] == "random" and self.stage not in (None, "random"):
-            self.say("The mined batches are being learned by heart, and validation no longer gains, so mining ends here.")
+            self.say("Validation has stalled while the mined batches are learned by heart, so mining ends here.")
         metrics, self.stage = record["metrics"], record["stage"]
         primary, score = next(iter(metrics_of(record, "val").items()))
         seconds = sum(metrics_of(record, "seconds").values())

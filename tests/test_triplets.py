@@ -170,3 +170,19 @@ def test_the_gradient_is_the_numerical_one(mining):
         return objective(views[0], views[1], torch.arange(12) // 3).value
 
     assert torch.autograd.gradcheck(loss, views)
+
+
+@pytest.mark.parametrize("miner", [batch_hard, semi_hard])
+@pytest.mark.parametrize(
+    ("embeddings", "references", "cause"),
+    [
+        (torch.tensor([[0.0], [1], [torch.nan], [3]]), None, "Row 2 of embeddings holds NaN"),
+        (torch.eye(4), torch.eye(4).log(), "Row 0 of references holds NaN or infinity"),
+        (torch.zeros(0, 4), None, "one vector per row"),
+        (torch.zeros(4, 2, 2), None, "one vector per row"),
+        (torch.eye(4), torch.zeros(6, 4), r"references are \(6, 4\)"),
+    ],
+)
+def test_a_bad_batch_is_refused(miner, embeddings, references, cause):
+    with pytest.raises(InputError, match=cause):
+        miner(embeddings, [0, 0, 1, 1], references)

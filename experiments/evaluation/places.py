@@ -33,8 +33,9 @@ class Places(Evaluator):
         ranker = Ranker(rows, self.match_within)
         if not any(ranker.can_rank(queries, database) for queries, database in _run_pairs(rows)):
             raise InputError(
-                f"No {split} row of {data.manifest.source} lies within evaluator.match_within "
-                f"({self.match_within:g} m) of some rows of another run and not of others."
+                f"None of the {len(rows):,} {split} rows of {data.manifest.source} can be scored: a query needs, in "
+                f"one other run, a row within evaluator.match_within ({self.match_within:g} m) and a row beyond it. "
+                f"Hold out more (data.{split}_share), or whole places: name a column of their ids in data.holdout."
             )
 
     def score(self, data: Dataset, split: str, embed: Embed) -> Scores:
