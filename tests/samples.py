@@ -68,10 +68,10 @@ class Flat(torch.nn.Module):
         # A file named for a moment of epoch 2 or later holds one process there, which writes its id in it.
         if not os.path.exists(f"{self.fail}/run/checkpoints/epoch-0001.safetensors"):
             return
-        callers = {frame.name for frame in traceback.extract_stack()}
-        moment = "refresh" if "refresh" in callers else "step" if self.training else "none"
-        if "refresh" in callers or self.steps % 4 == 3:
-            self.hold(moment)
+        if any(frame.filename.endswith("training/mining.py") for frame in traceback.extract_stack()):
+            self.hold("refresh")
+        elif self.training and self.steps % 4 == 3:
+            self.hold("step")
 
     def hold(self, moment):
         try:
