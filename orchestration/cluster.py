@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from hardneg.miners import InputError
 from hardneg.orchestration import jobs, privacy
 
 QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+SETTLING = 90  # seconds, the longest wait for Ray to call a node dead
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,11 @@ def live_nodes() -> list[dict[str, float]]:
 
 
 def settled_nodes() -> list[dict[str, float]]:
-    return [node["Resources"] for node in _answering()]
+    """The nodes that answer, once Ray has given up on the others. Until then it would place workers on them."""
+    deadline = time.monotonic() + SETTLING
+    while len(nodes := list(_answering())) < len(live_nodes()) and time.monotonic() < deadline:
+        time.sleep(1)
+    return [node["Resources"] for node in nodes]
 
 
 def roomiest_node() -> str | None:
