@@ -31,7 +31,7 @@ class Job:
     purpose: Literal["train", "sweep", "compare"] = "train"
 
     @classmethod
-    def prepare(cls, recipe: Recipe, run: Run, progress: Progress = quiet) -> "Job":
+    def prepare(cls, recipe: Recipe, run: Run, progress: Progress = quiet) -> Job:
         """Load the data, and refuse whatever would stop the run later. Nothing is written."""
         inputs = recipe.build("inputs")
         data = Dataset.load(recipe.data, inputs, progress)

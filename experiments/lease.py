@@ -20,7 +20,7 @@ BEAT, STALE = 2.0, 30.0  # seconds between rewrites, and without one after which
 
 
 @contextmanager
-def leased(storage: "Storage", busy: InputError) -> Iterator[None]:
+def leased(storage: Storage, busy: InputError) -> Iterator[None]:
     """No clocks are compared. A holder that was taken for dead stops itself once it sees its successor."""
     token, ending, lost = uuid4().hex.encode(), Event(), Event()
 

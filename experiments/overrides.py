@@ -33,10 +33,10 @@ class Request:
     layers: list[Layer]
 
     @classmethod
-    def parse(cls, recipe: str, overrides: Sequence[str] = (), folder: Path = Path()) -> "Request":
+    def parse(cls, recipe: str, overrides: Sequence[str] = (), folder: Path = Path()) -> Request:
         return cls(*_layers_of(recipe, folder, seen=())).plus(flatten(parse_overrides(overrides)))
 
-    def plus(self, layer: Layer, folder: Path = Path()) -> "Request":
+    def plus(self, layer: Layer, folder: Path = Path()) -> Request:
         """With more overrides, whose paths are relative to `folder`."""
         return Request(self.base, [*self.layers, _anchored(layer, folder)])
 

@@ -83,7 +83,7 @@ class Recipe(Section):
     baseline: dict[str, Any] = {"planner.use": "random"}
 
     @classmethod
-    def resolve(cls, settings: dict[str, Any]) -> "Recipe":
+    def resolve(cls, settings: dict[str, Any]) -> Recipe:
         """Check every key and part, and fill in the defaults."""
         try:
             recipe = cls.model_validate(settings)

@@ -47,7 +47,7 @@ class Run:
     storage: Storage
 
     @classmethod
-    def open(cls, location: str) -> "Run":
+    def open(cls, location: str) -> Run:
         """A run that must exist."""
         run = cls(Storage(location))
         if not run.started:

@@ -67,7 +67,7 @@ class Storage:
         system, root = self.root
         return Path(root) if isinstance(system, fs.LocalFileSystem) else None
 
-    def inside(self, name: str) -> "Storage":
+    def inside(self, name: str) -> Storage:
         place, mark, options = self.location.partition("?") if "://" in self.location else (self.location, "", "")
         return Storage(f"{place.rstrip('/')}/{name}{mark}{options}")
 

@@ -23,7 +23,7 @@ class Scorer:
     squares: Tensor | None  # of the references' norms, for distances
 
     @classmethod
-    def of(cls, table: Embeddings) -> "Scorer":
+    def of(cls, table: Embeddings) -> Scorer:
         sides = table.queries, table.references
         queries, references = (s.detach() if isinstance(s, Tensor) else torch.tensor(np.asarray(s)) for s in sides)
         queries, references = queries.to(references.device).float(), references.float()

@@ -99,7 +99,7 @@ class Assignment(Planner):
         size = epoch.batch_size + -epoch.batch_size % (2 * len(kinds))
         return np.split(rows, range(size, len(rows), size)) if len(rows) else []
 
-    def _problem(self, epoch: Epoch, table: Embeddings) -> "_Problem":
+    def _problem(self, epoch: Epoch, table: Embeddings) -> _Problem:
         if epoch.of is None:
             raise InputError("The noise schedule spans the run, so Epoch needs `of`, the number of epochs.")
         noise = self.noise * noise_at((epoch.number - 1) / epoch.of)

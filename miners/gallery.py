@@ -1,7 +1,5 @@
 """The rows that negatives are drawn from."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np

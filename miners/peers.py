@@ -19,11 +19,11 @@ class Peers:
     count: int = 1
 
     @classmethod
-    def alone(cls, use_gpu: bool = True) -> "Peers":
+    def alone(cls, use_gpu: bool = True) -> Peers:
         return cls(torch.device("cuda" if use_gpu and torch.cuda.is_available() else "cpu"))
 
     @classmethod
-    def current(cls) -> "Peers":
+    def current(cls) -> Peers:
         """This process in the default process group, if there is one."""
         if not (dist.is_available() and dist.is_initialized()):
             return cls(torch.device("cpu"))

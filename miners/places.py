@@ -1,7 +1,5 @@
 """Where the rows are on the ground."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 

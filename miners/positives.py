@@ -33,7 +33,7 @@ def sample_positives(relations: Relations, most: int, rng: np.random.Generator) 
 
 
 def nearest_positives(
-    table: "Embeddings", relations: Relations, anchors: np.ndarray, candidates: np.ndarray
+    table: Embeddings, relations: Relations, anchors: np.ndarray, candidates: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each anchor's own reference or else its nearest positive among the candidates, and the score; or -1 and NaN."""
     best, scores = np.full(len(relations), -1), np.full(len(relations), -np.inf)
@@ -57,7 +57,7 @@ def nearest_positives(
     return best[anchors], np.where(best < 0, np.nan, scores)[anchors]
 
 
-def pair_scores(table: "Embeddings", rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+def pair_scores(table: Embeddings, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
     """The float64 score of each row's query with the other's reference."""
     scores, step = np.empty(len(rows)), max(1, BLOCK // np.shape(table.references[:1])[1])
     for start in range(0, len(rows), step):
@@ -70,7 +70,7 @@ def pair_scores(table: "Embeddings", rows: np.ndarray, others: np.ndarray) -> np
 
 
 def _nearest_in_label(
-    table: "Embeddings", relations: Relations, asking: np.ndarray, usable: np.ndarray
+    table: Embeddings, relations: Relations, asking: np.ndarray, usable: np.ndarray
 ) -> Iterator[tuple[np.ndarray, ...]]:
     if relations.labels is None:
         return

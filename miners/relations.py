@@ -1,7 +1,5 @@
 """The one rule for pairs: positive, negative or unknown."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from functools import cached_property, reduce

@@ -31,7 +31,7 @@ class Voxels:
     keys: Tensor
 
     @classmethod
-    def of(cls, clouds: list[Tensor], size: float) -> "Voxels":
+    def of(cls, clouds: list[Tensor], size: float) -> Voxels:
         cells = (torch.cat(clouds) / size).floor()
         if not cells.abs().max() < REACH:
             raise InputError(f"A point lies over {REACH:,} voxels from the origin. Centre the clouds, or raise voxel.")
@@ -64,7 +64,7 @@ class Voxels:
         return Links(sources, targets, [len(pair[0]) for pair in pairs], len(self))
 
     @cached_property
-    def halved(self) -> tuple["Voxels", Links, Links]:
+    def halved(self) -> tuple[Voxels, Links, Links]:
         """The occupied parent cells, and the links down to them and back up, for kernels of side and stride 2."""
         cloud, x, y, z = self.cells
         keys, parents = _pack(cloud, x >> 1, y >> 1, z >> 1).unique(return_inverse=True)

@@ -31,7 +31,7 @@ class Display:
         self.twentieths: dict[str, int] = {}
 
     @contextmanager
-    def live(self) -> Iterator["Display"]:
+    def live(self) -> Iterator[Display]:
         with self.bars:
             yield self
 

@@ -113,7 +113,7 @@ def _attempt(
         if isinstance(error, WorkerGroupError) or not waits:
             raise listener.finish() or listener.loss or Lost("A worker was lost.", str(error)) from None
         raise listener.finish() or WorkerError(f"Ray Train stopped: {error}") from None
-    except (KeyboardInterrupt, SystemExit):  # Ray Train answers Ctrl-C by exiting with status 0
+    except KeyboardInterrupt, SystemExit:  # Ray Train answers Ctrl-C by exiting with status 0
         raise listener.finish() or KeyboardInterrupt from None
     finally:
         if current_thread() is main_thread():

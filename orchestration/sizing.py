@@ -26,7 +26,7 @@ class Workers:
         needs = {"CPU": self.cpus} | ({"GPU": self.gpus} if self.gpus else {})
         return sum(min(int(node.get(name, 0) / need + 1e-9) for name, need in needs.items()) for node in nodes)
 
-    def fitted(self, nodes: list[Node], most: int) -> "Workers":
+    def fitted(self, nodes: list[Node], most: int) -> Workers:
         """These workers with as many CPUs each as the nodes have room for, from 1 to `most`."""
         options = (replace(self, cpus=cpus) for cpus in range(most, 1, -1))
         return next((option for option in options if option.room(nodes) >= self.count), replace(self, cpus=1))

@@ -44,7 +44,7 @@ class Study:
         return replace(self._prepared[repr(recipe.inputs)], recipe=recipe)
 
     @contextmanager
-    def session(self, asked: int, store: TrackingStore) -> Iterator["Session"]:
+    def session(self, asked: int, store: TrackingStore) -> Iterator[Session]:
         """Ray, the folder's lock and the parent run."""
         storage = self.ledger.storage
         with resumable(storage), ExitStack() as held:

@@ -47,7 +47,7 @@ class Tracker:
                 pass
 
     @contextmanager
-    def sending(self) -> Iterator["Tracker"]:
+    def sending(self) -> Iterator[Tracker]:
         """Enter it with the folder's lock. It takes over an earlier backlog, and makes a last try on leaving."""
         if BACKLOG in self.folder.names():
             content = runs.read_json(self.folder, BACKLOG, FORMAT)
@@ -65,13 +65,13 @@ class Tracker:
                 self.say(f"MLflow has not got everything. Once it works, repeat the command with --out {self.folder}")
 
     def open(
-        self, key: str, name: str, parameters: dict[str, Any], folder: Storage, parent: "Tracked | None" = None
-    ) -> "Tracked":
+        self, key: str, name: str, parameters: dict[str, Any], folder: Storage, parent: Tracked | None = None
+    ) -> Tracked:
         texts = {key: redacted(str(value))[:LONGEST_VALUE] for key, value in parameters.items()}
         self.send(["open", key, name, texts, {"hardneg.folder": str(folder)}, parent and parent.key])
         return Tracked(self, key, str(folder).removeprefix(str(self.folder)))
 
-    def open_run(self, job: Job, name: str | None = None, parent: "Tracked | None" = None) -> "Tracked":
+    def open_run(self, job: Job, name: str | None = None, parent: Tracked | None = None) -> Tracked:
         settings = {key: value for key, value in job.recipe.flat().items() if not key.startswith("hardware.")}
         settings |= {"data.hash": job.digest} | {f"data.rows.{split}": count for split, count in job.counts().items()}
         return self.open(
@@ -117,7 +117,7 @@ class Tracked:
     inside: str
 
     @contextmanager
-    def running(self) -> Iterator["Tracked"]:
+    def running(self) -> Iterator[Tracked]:
         """Marks how the run ended."""
         status = "FAILED"
         try:

@@ -26,7 +26,7 @@ class TrackingStore:
     uri: str
 
     @classmethod
-    def from_environment(cls) -> "TrackingStore":
+    def from_environment(cls) -> TrackingStore:
         uri = os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT
         if uri.startswith(SQLITE):
             uri = f"{SQLITE}{Path(uri.removeprefix(SQLITE)).absolute()}"

@@ -26,7 +26,7 @@ class Audit:
     content: dict[str, Any]  # of its record
 
     @classmethod
-    def open(cls, location: str) -> "Audit":
+    def open(cls, location: str) -> Audit:
         if RECORD not in (storage := Storage(location)).names():
             raise InputError(f"{storage} is not an audit's folder: it has no {RECORD}. Start with hardneg audit draw.")
         return cls(storage, read_json(storage, RECORD, FORMAT))

@@ -1,7 +1,5 @@
 """A manifest with its inputs."""
 
-from __future__ import annotations
-
 import hashlib
 from dataclasses import dataclass, replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The manifest: one row per item, checked."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher

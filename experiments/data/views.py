@@ -1,7 +1,5 @@
 """One column of inputs, read through once so that no bad file surprises a run later."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -122,7 +120,7 @@ def _read_files(
 def _is_file(path: str) -> bool:
     try:
         return Path(path).is_file()
-    except (OSError, ValueError):  # no name at all
+    except OSError, ValueError:  # no name at all
         return False
 
 

@@ -88,5 +88,5 @@ def _read(file: Path) -> Mined | None:
     try:
         with np.load(file, allow_pickle=False) as arrays:
             return Mined(*arrays.values())
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+    except OSError, ValueError, EOFError, zipfile.BadZipFile:
         return None

@@ -56,7 +56,7 @@ class Order:
                 raise InputError(f"--{name.replace('_', '-')} must be a distance of 0 metres or more.")
 
     @classmethod
-    def parse(cls, manifest: str, columns: dict[str, str], given: dict[str, Any]) -> "Order":
+    def parse(cls, manifest: str, columns: dict[str, str], given: dict[str, Any]) -> Order:
         """From the options that were given on the command line."""
         chosen: dict[str, Any] = {"negatives": 5} | {
             f.name: given[f.name] for f in fields(Selection) if f.name in given
@@ -86,7 +86,7 @@ class Order:
         }
 
     @classmethod
-    def restored(cls, saved: dict[str, Any], beside: Path) -> "Order":
+    def restored(cls, saved: dict[str, Any], beside: Path) -> Order:
         paths = {name: saved[name]["path"] for name in PATHS if isinstance(saved[name], dict)}
         paths = {name: os.path.normpath(beside.resolve() / path) for name, path in paths.items()}
         settings: dict[str, Any] = saved | paths | {"selection": Selection(**saved["selection"])}

@@ -43,7 +43,7 @@ class Problem:
         spread: vectors.Spread = vectors.in_process,
         verdicts: pd.DataFrame | None = None,
         check: Callable[[Source], None] = lambda _: None,
-    ) -> "Problem":
+    ) -> Problem:
         """Settled `verdicts` stand in for the order's file. `check` may refuse the rows before they are embedded."""
         made = vectors.provenance(order.queries) if order.queries else {}
         model = trained.load_model(order.model, order.query_prompt, order.document_prompt) if order.model else None

@@ -31,7 +31,7 @@ class Record:
     order: Order
 
     @classmethod
-    def read(cls, name: str | Path) -> "Record":
+    def read(cls, name: str | Path) -> Record:
         """`name` is the record, or the file that it describes."""
         path = Path(str(name).removesuffix(SUFFIX) + SUFFIX).expanduser()
         if not path.is_file():

@@ -47,7 +47,7 @@ class Source:
     @classmethod
     def load(
         cls, order: Order, settings: Data, inputs: Inputs | None, progress: Progress, run: RunSplits | None
-    ) -> "Source":
+    ) -> Source:
         """Without `inputs` the vectors are given, and the order says whether there are two views.
 
         `run` is the one behind the vectors, if any. A table without splits takes the run's.

@@ -43,7 +43,7 @@ class Rows:
     places: np.ndarray
 
     @classmethod
-    def of(cls, files: list[Path], places: np.ndarray) -> "Rows":
+    def of(cls, files: list[Path], places: np.ndarray) -> Rows:
         return cls(files, [len(mapped(file)) for file in files], places)
 
     def __len__(self) -> int:

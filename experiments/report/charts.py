@@ -23,7 +23,7 @@ class Axis:
     high: float
 
     @classmethod
-    def over(cls, values: Iterable[float], whole: bool = False) -> "Axis":
+    def over(cls, values: Iterable[float], whole: bool = False) -> Axis:
         """About five round numbers that span the values."""
         low, high = min(values := list(values)), max(values)
         high = max(high, low + max(abs(low), 1e-3) * 1e-2)
@@ -35,7 +35,7 @@ class Axis:
         return cls({tick: f"{tick:g}" for tick in ticks}, ticks[0], ticks[-1])
 
     @classmethod
-    def named(cls, names: Sequence[Any]) -> "Axis":
+    def named(cls, names: Sequence[Any]) -> Axis:
         """Names at 0, 1, 2, …"""
         return cls({at: str(name) for at, name in enumerate(names)}, -0.5, len(names) - 0.5)
 
@@ -60,7 +60,7 @@ class Chart:
     BOTTOM: ClassVar = 190
 
     @classmethod
-    def of(cls, title: str, series: dict[str, list[Point]], across: Axis | None = None, **style: Any) -> "Chart":
+    def of(cls, title: str, series: dict[str, list[Point]], across: Axis | None = None, **style: Any) -> Chart:
         points = [point for line in series.values() for point in line]
         heights = [height for point in points for height in (point.y, *point.interval)]
         heights += [0] * any(point.interval for point in points)

@@ -32,7 +32,7 @@ class Comparison:
     seeds: list[int]
 
     @classmethod
-    def parse(cls, request: Request, variants: Sequence[str], seeds: int) -> "Comparison":
+    def parse(cls, request: Request, variants: Sequence[str], seeds: int) -> Comparison:
         recipe = request.recipe()
         try:
             arms = {text: flatten(parse_overrides(shlex.split(text))) for text in variants}

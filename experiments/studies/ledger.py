@@ -43,7 +43,7 @@ class Ledger:
     impossible: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
-    def open(cls, storage: Storage, job: Job, definition: dict[str, Any]) -> "Ledger":
+    def open(cls, storage: Storage, job: Job, definition: dict[str, Any]) -> Ledger:
         """The folder's ledger if it is of the same study, or a new one that is not yet written."""
         recipe = {key: value for key, value in job.recipe.flat().items() if not key.startswith(FREE_ON_RESUME)}
         recipe = {key: value for key, value in recipe.items() if f"space.{key}" not in definition}

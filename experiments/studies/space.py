@@ -23,7 +23,7 @@ class Dimension:
     values: list[Any]
 
     @classmethod
-    def parse(cls, key: str, given: Any) -> "Dimension":
+    def parse(cls, key: str, given: Any) -> Dimension:
         if not isinstance(given, dict) or len(given) != 1:
             raise InputError(f"space.{key} must be like {{grid: [1, 2]}} or {{uniform: [0, 1]}}, not {given!r}.")
         ((kind, values),) = given.items()

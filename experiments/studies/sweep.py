@@ -45,7 +45,7 @@ class Sweep:
     settings: Settings
 
     @classmethod
-    def parse(cls, source: str, overrides: Sequence[str] = ()) -> "Sweep":
+    def parse(cls, source: str, overrides: Sequence[str] = ()) -> Sweep:
         """An override sets one of the sweep's own keys, or else pins one of the recipe's, even a swept one."""
         path = SWEEPS.get(source) or Path(source).expanduser()
         if not path.is_file():

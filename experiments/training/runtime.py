@@ -35,9 +35,7 @@ class Runtime:
     on_epoch: Callable[[Record], None] = _ignore
 
     @classmethod
-    def in_process(
-        cls, job: Job, progress: Progress = quiet, on_epoch: Callable[[Record], None] = _ignore
-    ) -> "Runtime":
+    def in_process(cls, job: Job, progress: Progress = quiet, on_epoch: Callable[[Record], None] = _ignore) -> Runtime:
         if job.recipe.hardware.gpus_per_worker and not torch.cuda.is_available():
             raise InputError("hardware.gpus_per_worker asks for a GPU, but this machine has none.")
         table = Table(*job.table_arguments())

@@ -44,7 +44,7 @@ class Anchors:
     queries: Any
     positive_scores: np.ndarray
 
-    def block(self, at: Any) -> "Block":
+    def block(self, at: Any) -> Block:
         return Block(self.rows[at], self.queries[self.rows[at]], self.positive_scores[at])
 
     def spans(self) -> list[slice]:

@@ -136,7 +136,7 @@ class Index:
             raise InputError(f"{name} must be whole numbers of 32 bits.")
         return column.to(self.device, dtype).expand(size).contiguous()
 
-    def _part(self, start: int) -> "_Part":
+    def _part(self, start: int) -> _Part:
         rows = slice(start, start + self._step)
         part = Vectors.checked(self.rows[rows], "references", self.metric, self.device, start)
         return _Part(replace(part, groups=None if self.groups is None else self.groups[rows]), self.metric)

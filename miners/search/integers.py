@@ -77,7 +77,7 @@ class Integers:
         if references.groups is not None:
             self.groups[: len(references)] = references.groups.numpy()[self.order]
 
-    def roomier(self, k: int) -> Iterator["Integers"]:
+    def roomier(self, k: int) -> Iterator[Integers]:
         """This screen with room for more near-ties, as long as scoring them is cheaper than scoring everything."""
         if len(self.references) // 12 > 2 * self._room(k):
             screen = copy(self)
@@ -120,7 +120,7 @@ class Integers:
 
         cached = COLUMNS * min(12, 3200 // panels.shape[1])  # queries; wider registers come with a larger cache
         _in_threads(search, len(panels), most=max(1, cached // ROWS))
-        scores = np.full((count, max(k, counts.max())), -np.inf)
+        scores = np.full((count, max(k, int(counts.max()))), -np.inf)
         _in_threads(score, count, most=count)
         proven = (counts[:count] >= 0) & (side.scales[:count] < 1e9) & self.in_range
         found = proven, scores, indices[:count, : scores.shape[1]].astype(int), above[:count]

@@ -1,7 +1,5 @@
 """One side of a search, checked, and what its scores mean."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple

@@ -21,7 +21,7 @@ DocumentPrompt = Annotated[str | None, Option(metavar="TEXT", help="Goes before 
 
 
 @contextmanager
-def command() -> Iterator["Display"]:
+def command() -> Iterator[Display]:
     with errors():
         from hardneg.orchestration.display import Display
 
