@@ -18,6 +18,8 @@ from hardneg.experiments.data import splits
 from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.inputs import Texts
 from hardneg.experiments.data.manifest import Manifest
+from hardneg.experiments.data.manifest_file import read_manifest
+from hardneg.experiments.data.meanings import as_recipe_key
 from hardneg.experiments.evaluation.retrieval import Retrieval
 from hardneg.experiments.recipe import Data
 from hardneg.experiments.runs import Run
@@ -29,6 +31,10 @@ from hardneg.models.clouds import MinkLoc3D
 Job = Callable[[], Any]
 SCRATCH = TemporaryDirectory()
 FOLDER, RNG = Path(SCRATCH.name), np.random.default_rng(0)
+
+
+def read(path: Path) -> Manifest:
+    return read_manifest(Data(manifest=str(path)), as_recipe_key)
 
 
 def manifest_file(rows: int) -> Path:
@@ -112,14 +118,14 @@ def audit(rows: int) -> Job:
 
 
 FEATURES: dict[str, tuple[Callable[[int], Job], int, int]] = {
-    "reading a CSV manifest, rows": (lambda n: partial(Manifest.read, manifest_file(n)), 10_000, 1_000_000),
+    "reading a CSV manifest, rows": (lambda n: partial(read, manifest_file(n)), 10_000, 1_000_000),
     "the same, with text hashes, relations and a data hash": (
         lambda n: lambda: [(data := dataset(n)).relations(), data.digest(Texts())],
         10_000,
         1_000_000,
     ),
     "a leak check by place, rows": (
-        lambda n: partial(splits.refuse_leaks, Manifest.read(manifest_file(n)), Data(holdout="place")),
+        lambda n: partial(splits.refuse_leaks, read(manifest_file(n)), Data(holdout="place")),
         10_000,
         1_000_000,
     ),

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hardneg.experiments.data import splits
+from hardneg.experiments.data import meanings, splits
 from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.inputs import Texts
 from hardneg.experiments.evaluation.candidates import Candidates, questions
@@ -19,7 +19,7 @@ SPLITS = ("val", "test")
 def write_lists(settings: Data, candidates: Candidates, storage: Storage, overwrite: bool) -> dict[str, int]:
     """Write `val.json` and `test.json`, and return how many questions each has."""
     storage.refuse_to_replace([f"{split}.json" for split in SPLITS], overwrite)
-    data = Dataset.load(settings, Texts(), strict=False)
+    data = Dataset.load(settings, Texts(), strict=False, spell=meanings.as_option)
     settings = settings.model_copy(update={"holdout": "dialog" if "dialog" in data.manifest else "none"})
     splits.refuse_leaks(data.manifest, settings)
     data = data.with_columns(split=splits.with_splits(data.manifest, settings, data.queries.content).column("split"))

@@ -1,6 +1,6 @@
 """A training job: a recipe and its data, checked as far as they can be before training."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -9,10 +9,11 @@ import pandas as pd
 
 from hardneg.experiments.data import splits
 from hardneg.experiments.data.dataset import Dataset
-from hardneg.experiments.data.verdicts import by_row, read_verdicts
+from hardneg.experiments.data.verdicts import as_list, by_row, read_verdicts
 from hardneg.experiments.data.views import Progress, quiet
+from hardneg.experiments.evaluation import gallery_sizes
 from hardneg.experiments.recipe import Recipe
-from hardneg.experiments.runs import Run
+from hardneg.experiments.runs import VERDICTS, Run
 from hardneg.experiments.training.model import Model
 from hardneg.miners import Epoch, InputError, Metric, Planner, Relation
 
@@ -37,10 +38,11 @@ class Job:
         data = Dataset.load(recipe.data, inputs, progress)
         digest, slices = data.digest(inputs), data.slices(recipe.data.slices)
         if not run.resumable:
-            alike = data.views[-1 if inputs.files else 0].content
+            contents = data.queries.content, data.views[-1].content
+            alike = splits.copies_to_keep_together(recipe.data, *contents, inputs.files)
             split = splits.with_splits(data.manifest, recipe.data, alike).column("split")
             path = recipe.data.verdicts
-            verdicts = read_verdicts(Path(path), data.manifest, data.references is not None) if path else None
+            verdicts = read_verdicts(Path(path), data) if path else None
         elif digest == run.record["data_hash"]:
             split, verdicts = run.splits()["split"].to_numpy(object), run.verdicts()
         else:
@@ -48,8 +50,24 @@ class Job:
                 f"{run} was trained on other data: {data.manifest.source} or its files have changed "
                 f"(hash {digest}, was {run.record['data_hash']}). Choose another --out."
             )
-        data, seen = mark_seen(data.with_columns(split=split), data.queries.content[split == "train"])
-        return cls(recipe, run, data, digest, slices + seen, verdicts)
+        return cls(recipe, run, data, digest, slices, verdicts).with_splits(split)
+
+    def with_splits(self, split: np.ndarray) -> Job:
+        """This job with the given split for each row."""
+        data, seen = mark_seen(self.data.with_columns(split=split), self.data.queries.content[split == "train"])
+        return replace(self, data=data, slices=[name for name in self.slices if name != SEEN] + seen)
+
+    def refuse_other_verdicts(self) -> None:
+        """Raise `InputError` if the recipe names other verdicts than those that its run began with."""
+        path = self.recipe.data.verdicts
+        if path and not Path(path).exists() and path == self.run.recipe().data.verdicts:
+            return
+        if as_list(read_verdicts(Path(path), self.data) if path else None) != as_list(self.verdicts):
+            own = "none" if self.verdicts is None else f"{self.run}/{VERDICTS}"
+            raise InputError(
+                f"{self.run} began with other verdicts than data.verdicts={path or 'none'} holds. To train with "
+                f"these, choose another --out. To go on with its own, add data.verdicts={own}"
+            )
 
     def check(self) -> None:
         """Try the evaluator, the planner and the model on this data."""
@@ -86,6 +104,10 @@ class Job:
 
     def table_arguments(self) -> tuple[Planner, Epoch, Metric]:
         return self.recipe.build("planner"), self.first_epoch(), self.recipe.build("objective").metric
+
+    def galleries(self) -> dict[str, int]:
+        """The size of each held-out split's gallery."""
+        return gallery_sizes(self.recipe.build("evaluator"), self.data)
 
     def counts(self) -> dict[str, int]:
         found = self.data.manifest.table["split"].value_counts()

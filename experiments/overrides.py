@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from hardneg.experiments import limits, parts
+from hardneg.experiments import limits, migrations, parts
 from hardneg.experiments.data import built_in
 from hardneg.experiments.recipe import Recipe, flatten
 from hardneg.experiments.storage import Storage
@@ -27,10 +27,14 @@ Layer = dict[str, Any]  # settings by dotted key
 
 @dataclass(frozen=True)
 class Request:
-    """What the user asked for: the built-in recipe that it starts from, if any, and their own settings."""
+    """What the user asked for: the built-in recipe that it starts from, if any, and their own settings.
+
+    With a `stored_format`, it is for a folder of that format, and has the defaults that the folder was started with.
+    """
 
     base: str | None
     layers: list[Layer]
+    stored_format: int | None = None
 
     @classmethod
     def parse(cls, recipe: str, overrides: Sequence[str] = (), folder: Path = Path()) -> Request:
@@ -38,14 +42,19 @@ class Request:
 
     def plus(self, layer: Layer, folder: Path = Path()) -> Request:
         """With more overrides, whose paths are relative to `folder`."""
-        return Request(self.base, [*self.layers, _anchored(layer, folder)])
+        return replace(self, layers=[*self.layers, _anchored(layer, folder)])
+
+    def gives(self, key: str) -> bool:
+        """Whether the user set this key."""
+        return any(key in layer for layer in self.layers)
 
     def recipe(self) -> Recipe:
         base = apply({"planner": dict(Recipe.model_fields["planner"].default)}, *_built_in_layers(self.base))
         layers, dss = list(self.layers), {"use": "dss"} | TUNED_DSS.get(self.base or "", {})
         if base["planner"]["use"] == "graph" and (at := _where_dss_begins(layers)) is not None:
             layers.insert(at, flatten({"planner": dss}))
-        return Recipe.resolve(apply(base, *layers))
+        settings = apply(base, *layers)
+        return Recipe.resolve(migrations.recipe(settings, self.stored_format) if self.stored_format else settings)
 
     def resume(self, stored: Recipe, folder: str) -> Recipe:
         """The stored recipe, if no given key differs from it, with the keys that may change."""

@@ -8,6 +8,8 @@ from hardneg.experiments import limits, parts
 from hardneg.experiments.parts import Part
 from hardneg.miners import InputError
 
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
@@ -22,6 +24,9 @@ class Section(BaseModel):
 class Data(Section):
     manifest: str | None = None
     columns: dict[str, str] = {}
+    input_format: Literal["auto", "manifest"] = "auto"
+    labels: Literal["auto", "identities", "grades"] = "auto"
+    na_labels: Literal["auto", "missing", "real"] = "auto"
     holdout: str = "auto"
     val_share: float = Field(default=0.1, gt=0, lt=0.5)
     test_share: float = Field(default=0.1, gt=0, lt=0.5)
@@ -37,6 +42,7 @@ class Optimizer(Section):
     name: Literal["adamw", "adam"] = "adamw"
     lr: float = Field(default=1e-3, gt=0)
     weight_decay: float = Field(default=0.01, ge=0)
+    weight_decay_on: Literal["weights", "all"] = "weights"
     warmup: float = Field(default=0.025, ge=0, lt=1)
     decay: Literal["cosine", "step", "none"] = "cosine"
     step_at: float = Field(default=0.75, gt=0, lt=1)
@@ -56,11 +62,12 @@ class Growth(Section):
 
 
 class Hardware(Section):
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    precision: Precision = "auto"
     loader_workers: int | None = Field(default=None, ge=0)
     cpus_per_worker: int | None = Field(default=None, ge=1)
     gpus_per_worker: float | None = Field(default=None, ge=0, le=1)
     autoscaling: bool = False
+    collective_timeout: int = Field(default=1800, ge=1, le=10**7)  # seconds
 
 
 class Recipe(Section):
@@ -100,7 +107,7 @@ class Recipe(Section):
         objective, planner, evaluator = (self.build(kind) for kind in ("objective", "planner", "evaluator"))
         takes, gives = (
             getattr(parts.find("encoder", self.encoder["use"]), "modality", None),
-            self.build("inputs").modality,
+            parts.build("inputs", self.inputs).modality,
         )
         if takes and gives and takes != gives:
             raise InputError(
@@ -124,7 +131,10 @@ class Recipe(Section):
             )
 
     def build(self, kind: str) -> Any:
-        return parts.build(kind, getattr(self, kind))
+        part = parts.build(kind, getattr(self, kind))
+        if kind == "inputs":
+            return part.fitted_to(parts.find("encoder", self.encoder["use"]), self.encoder)
+        return part
 
     def flat(self) -> dict[str, Any]:
         """The settings by dotted key."""

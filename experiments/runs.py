@@ -10,13 +10,15 @@ import pandas as pd
 from pyarrow import ArrowException
 
 from hardneg import __version__
+from hardneg.experiments import migrations
 from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.overrides import parse_yaml, to_yaml
 from hardneg.experiments.recipe import Recipe
 from hardneg.experiments.storage import Storage
 from hardneg.miners import InputError
 
-FORMAT = 1  # of run.json, recipe.yaml, the Parquet tables and result.json
+FORMAT = 2  # of run.json, recipe.yaml and the Parquet tables
+RESULT_FORMAT = 1
 RECORD, RECIPE, SPLITS = "run.json", "recipe.yaml", "splits.parquet"
 VERDICTS = "verdicts.parquet"
 STOP = "stopped"  # an empty file, by which a sweep ends a trial early
@@ -98,11 +100,14 @@ class Run:
         return read_json(self.storage, RECORD, FORMAT)
 
     def result(self) -> dict[str, Any]:
-        return read_json(self.storage, RESULT, FORMAT)
+        return read_json(self.storage, RESULT, RESULT_FORMAT)
 
     def recipe(self) -> Recipe:
-        read_json(self.storage, RECORD, FORMAT)  # refuses a newer format
-        return Recipe.resolve(parse_yaml(self.storage.read(RECIPE), f"{self}/{RECIPE}"))
+        stored_format = self.record["format"]
+        settings = parse_yaml(self.storage.read(RECIPE), f"{self}/{RECIPE}")
+        if not isinstance(settings, dict):
+            raise InputError(f"{self}/{RECIPE} is damaged.")
+        return Recipe.resolve(migrations.recipe(settings, stored_format))
 
     def splits(self) -> pd.DataFrame:
         """Each row's id, label and split, and a hash of its query."""

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -25,18 +25,35 @@ def redacted(uri: str) -> str:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A scratch file that takes the place of `path` once it is complete and on the disk."""
-    scratch = path.with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing_together([path]) as (scratch,):
         yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
+
+
+@contextmanager
+def replacing_together(
+    paths: Sequence[Path], before_renaming: Callable[[], None] = lambda: None
+) -> Iterator[list[Path]]:
+    """Scratch files that take the places of `paths`, in order, once all are complete and on the disk.
+
+    Raises:
+        InputError: If one cannot be written. The old files are then as they were.
+    """
+    scratches = [path.with_name(f".{path.name}.partial") for path in paths]
+    try:
+        paths[0].parent.mkdir(parents=True, exist_ok=True)
+        yield scratches
+        for scratch in scratches:
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+        before_renaming()
+        for scratch, path in zip(scratches, paths, strict=True):
+            scratch.replace(path)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
+        raise InputError(f"Cannot write {paths[0]}: {error.strerror or error}.") from error
     finally:
-        with suppress(OSError):
-            scratch.unlink()
+        for scratch in scratches:
+            with suppress(OSError):
+                scratch.unlink()
 
 
 class Storage:

@@ -1,40 +1,72 @@
-"""Uses a trained run, or a hub model, on a manifest."""
+"""Loads a trained run or a hub model, and scores a run on a manifest."""
 
-from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
-from torch.nn.functional import normalize
 
+from hardneg.experiments import migrations
+from hardneg.experiments.data import meanings
 from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.inputs import Texts
 from hardneg.experiments.data.views import Progress, quiet
-from hardneg.experiments.evaluation import measure
+from hardneg.experiments.evaluation import gallery_sizes, measure
 from hardneg.experiments.job import SEEN, mark_seen
 from hardneg.experiments.overrides import anchored
-from hardneg.experiments.recipe import Recipe
-from hardneg.experiments.runs import Run, to_json
-from hardneg.experiments.storage import Storage, redacted, replacing
+from hardneg.experiments.recipe import Data, Precision, Recipe
+from hardneg.experiments.runs import Run
+from hardneg.experiments.storage import redacted
 from hardneg.experiments.training import checkpoints
 from hardneg.experiments.training.model import Model
-from hardneg.miners import InputError
+from hardneg.miners import InputError, Metric
 from hardneg.miners.peers import Peers
 
-FORMAT = 1  # of the folder that `embed` writes
-VECTORS = {"query": "queries.npy", "reference": "references.npy"}
-RECORD = "embeddings.json"
+MEANINGS = tuple(migrations.DATA_OF_FORMAT_1)  # the settings that say what one table's columns mean
 
 
-def load_model(name: str, query_prompt: str | None = None, document_prompt: str | None = None) -> Model:
-    """A run's best model, or a hub model: `timm/…` for pictures, and any other name for text."""
-    model = _model(name)
-    given = {"query_prompt": query_prompt, "reference_prompt": document_prompt}
+@dataclass(frozen=True)
+class ModelChoice:
+    """A model, and how to run it.
+
+    Attributes:
+        name: A run's folder, `timm/NAME` for pictures, or any other hub name or folder for text.
+        query_prompt: Replaces the model's own prompt for queries.
+        document_prompt: Replaces its prompt for references.
+        precision: By default, that of the run's recipe, or `auto`.
+        trust_remote_code: Whether a hub model may run the Python code that comes with it.
+        as_published: False runs a hub model as hardneg did when it wrote records of format 1.
+    """
+
+    name: str
+    query_prompt: str | None = None
+    document_prompt: str | None = None
+    precision: Precision | None = None
+    trust_remote_code: bool = False
+    as_published: bool = True
+
+
+def load_model(choice: ModelChoice) -> Model:
+    """Return a run's best model, or a hub model.
+
+    Raises:
+        InputError: If there is none, or if it takes no prompts and is given some.
+    """
+    run = run_at(choice.name)
+    recipe = run.recipe() if run else _hub_recipe(choice)
+    if choice.precision:
+        hardware = recipe.hardware.model_copy(update={"precision": choice.precision})
+        recipe = recipe.model_copy(update={"hardware": hardware})
+    model = Model(recipe, Peers.alone(recipe.hardware.gpus_per_worker != 0))
+    if run:
+        checkpoints.load_weights(model, checkpoints.best_weights(run), run)
+    else:
+        model.objective.metric = _published_metric(model, choice.name)
+    given = {"query_prompt": choice.query_prompt, "reference_prompt": choice.document_prompt}
     if prompts := {key: prompt for key, prompt in given.items() if prompt is not None}:
         if not isinstance(model.inputs, Texts):
-            raise InputError(f"Prompts go before text, which {redacted(name)} does not read.")
+            raise InputError(f"Prompts go before text, which {redacted(choice.name)} does not read.")
         model.inputs = replace(model.inputs, **prompts)
     return model
 
@@ -42,37 +74,50 @@ def load_model(name: str, query_prompt: str | None = None, document_prompt: str 
 def run_at(name: str) -> Run | None:
     """None for a hub model, by name or in a folder."""
     folder = Path(name).expanduser()
-    return Run.open(name) if "://" in name or (folder.is_dir() and not (folder / "config.json").exists()) else None
+    is_model = (folder / "config.json").exists() or (folder / "modules.json").exists()
+    return Run.open(name) if "://" in name or (folder.is_dir() and not is_model) else None
 
 
-def _model(name: str) -> Model:
+def _hub_recipe(choice: ModelChoice) -> Recipe:
+    name = choice.name
     folder = Path(name).expanduser()
-    if run := run_at(name):
-        model = Model(run.recipe(), Peers.alone())
-        checkpoints.load_weights(model, checkpoints.best_weights(run), run)
-        return model
     if not folder.is_dir() and (name.startswith((".", "/", "~")) or ("/" in name and folder.parent.is_dir())):
         raise InputError(f"There is no folder {name}.")
-    if not name.startswith("timm/"):
-        settings = {"inputs": {"use": "text"}, "encoder": {"use": "text", "name": name}, "batch_size": 16}
-        return Model(Recipe.resolve(settings), Peers.alone())
-    model = Model(Recipe.resolve({"encoder": {"use": "timm", "name": name[5:]}, "batch_size": 8}), Peers.alone())
-    model.inputs = type(model.inputs)(size=model.towers.encoder.size)  # type: ignore[call-arg]
-    return model
+    settings: dict[str, Any]
+    if name.startswith("timm/"):
+        settings = {"encoder": {"use": "timm", "name": name.removeprefix("timm/")}, "batch_size": 8}
+        settings["inputs"] = {"use": "images", "size": Recipe.resolve(settings).build("inputs").shape("reference")}
+    else:
+        encoder = {"use": "text", "name": str(folder), "trust_remote_code": choice.trust_remote_code}
+        settings = {"inputs": {"use": "text"}, "encoder": encoder, "batch_size": 16}
+    return Recipe.resolve(settings if choice.as_published else migrations.recipe(settings, 1))
 
 
-def evaluate(run: Run, manifest: str | None, columns: dict[str, str], progress: Progress = quiet) -> dict[str, Any]:
+def _published_metric(model: Model, name: str) -> Any:
+    metric = getattr(model.towers.encoder, "similarity", "cosine")
+    if metric not in get_args(Metric):
+        raise InputError(f"{name} compares its vectors by {metric} distance, which hardneg does not search by.")
+    return metric
+
+
+def evaluate(choice: ModelChoice, given: dict[str, Any], progress: Progress = quiet) -> dict[str, Any]:
     """Score a run's best weights on its own splits, or on another manifest.
 
     If that has no splits, its rows are `test`, apart from those whose query was trained on.
+
+    Args:
+        choice: The run.
+        given: The settings of `Data` that the user gave, such as `manifest` and `columns`.
+        progress: Is told how far the work is.
     """
-    model, known = load_model(run.storage.location), run.splits()
-    data, trained_on = _load(model, manifest, columns, progress, strict=True), known[known["split"] == "train"]
+    run = Run.open(choice.name)
+    model, known = load_model(choice), run.splits()
+    data, trained_on = load_data(model, given, progress), known[known["split"] == "train"]
     asked, notes = model.recipe.data.slices, []
     slices = data.slices(asked and [name for name in asked if name.lower() in data.manifest])
     if data.digest(model.inputs) == run.record["data_hash"]:
         data = data.with_columns(split=known["split"].to_numpy())
-    elif manifest is None:
+    elif "manifest" not in given:
         raise InputError(f"{data.manifest.source} has changed since {run} was trained. To score it anyway, name it.")
     elif "split" not in data.manifest:
         repeated = np.isin(data.queries.content, trained_on["content"])
@@ -90,53 +135,8 @@ def evaluate(run: Run, manifest: str | None, columns: dict[str, str], progress: 
     evaluator = model.recipe.build("evaluator")
     for split in held_out["split"].unique():
         evaluator.check(data, split)
-    return measure(evaluator, data, slices + seen, lambda rows: model.embed(rows, progress)) | {"notes": notes}
-
-
-def embed(
-    name: str,
-    manifest: str,
-    columns: dict[str, str],
-    out: Storage,
-    overwrite: bool,
-    progress: Progress = quiet,
-    prompts: tuple[str | None, str | None] = (None, None),
-) -> dict[str, Any]:
-    """Write a vector for each row and view, in the manifest's order, and a record of how they were made."""
-    folder, taken = out.on_disk(), out.refuse_to_replace([RECORD, *VECTORS.values()], overwrite)
-    model = load_model(name, *prompts)
-    data = _load(model, manifest, columns, progress, strict=False)
-    if not (views := [view for view in data.views if view.present.any()]):
-        raise InputError(f"{data.manifest.source} has nothing to embed: every query is empty.")
-    metric, rows = model.objective.metric, np.arange(len(data))
-    with out.locked(), ExitStack() as finish:
-        for view in views:
-            scratch, file = finish.enter_context(replacing(folder / VECTORS[view.side])), None
-            for at, vectors in model.embed_rows(data, view, rows, progress):
-                if file is None:
-                    file = np.lib.format.open_memmap(scratch, "w+", np.float32, (len(data), *vectors.shape[1:]))
-                file[at] = (normalize(vectors, dim=-1) if metric == "cosine" else vectors).cpu().numpy()
-        for stale in taken:
-            out.delete(stale)
-    record: dict[str, Any] = {
-        "format": FORMAT,
-        "model": redacted(name),
-        "manifest": manifest,
-        "data_hash": data.digest(model.inputs),
-        "metric": metric,
-        "files": [VECTORS[view.side] for view in views],
-        "empty_cells": sum(int((~view.present).sum()) for view in views),
-        "ids": data.manifest.column("id").tolist(),
-    }
-    if run := run_at(name):  # what `mine` needs in order not to leak
-        seen, labels = run.splits(), data.manifest.column("label") if "label" in data.manifest else ()
-        seen = seen[seen["content"].isin(data.queries.content) | seen.get("label", seen["id"]).isin(labels)]
-        record["trained_on"], record["held_out"] = (part.to_dict("list") for part in parted(seen))
-        record["data"] = model.recipe.data.model_dump(
-            include={"columns", "holdout", "positive_within", "negative_beyond"}
-        )
-    out.write(RECORD, to_json(record))
-    return record
+    result = measure(evaluator, data, slices + seen, lambda rows: model.embed(rows, progress))
+    return result | {"galleries": gallery_sizes(evaluator, data), "notes": notes}
 
 
 def parted(splits: pd.DataFrame) -> list[pd.DataFrame]:
@@ -144,8 +144,17 @@ def parted(splits: pd.DataFrame) -> list[pd.DataFrame]:
     return [splits[(splits["split"] == "train") == side].drop(columns="split") for side in (True, False)]
 
 
-def _load(model: Model, manifest: str | None, columns: dict[str, str], progress: Progress, strict: bool) -> Dataset:
-    """The run's own data or another manifest, with the run's column names wherever they fit."""
+def settings_for(own: Data, given: dict[str, Any]) -> Data:
+    """Return a run's data settings with those `given`. What its own table's columns mean holds for no other table."""
+    settings = own.model_dump()
+    if "manifest" in given and anchored(given["manifest"]) != anchored(own.manifest or ""):
+        settings = {name: value for name, value in settings.items() if name not in MEANINGS}
+    return Data.model_validate(settings | given)
+
+
+def load_data(model: Model, given: dict[str, Any], progress: Progress, items_only: bool = False) -> Dataset:
+    """Return the run's own data or another manifest, with the run's column names wherever they fit."""
     own = model.recipe.data
-    settings = own.model_copy(update={"manifest": anchored(manifest) if manifest else own.manifest, "columns": columns})
-    return Dataset.load(settings, model.inputs, progress, strict, usual_columns=own.columns)
+    settings = settings_for(own, {"columns": {}} | given)
+    settings = settings.model_copy(update={"manifest": settings.manifest and anchored(settings.manifest)})
+    return Dataset.load(settings, model.inputs, progress, not items_only, own.columns, meanings.as_option, items_only)

@@ -32,6 +32,7 @@ def assign(table: Embeddings, relations: Relations, noise: float = 0.0, rounds: 
     >>> assign(Embeddings(points, points, "euclidean"), Relations(4, labels=list("abab")))[:, 0].tolist()
     [1, 0, 3, 2]
     """
+    table.refuse_zeros()
     problem = _Problem(table, relations, noise, seed)
     return problem.solve(rounds, *problem.candidates(np.arange(len(relations))))
 

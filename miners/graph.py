@@ -7,7 +7,7 @@ import numpy as np
 
 from hardneg.miners.caps import within_cap
 from hardneg.miners.errors import InputError
-from hardneg.miners.neighbours import similar_negatives
+from hardneg.miners.neighbours import hardest_negatives
 from hardneg.miners.packing import Packing
 from hardneg.miners.planners import Embeddings, Epoch, Refreshing, at_least_one
 from hardneg.miners.relations import NEGATIVE, Relations
@@ -79,7 +79,7 @@ class Graph(Refreshing):
         return False
 
     def search(self, epoch: Epoch, table: Embeddings, rows: np.ndarray) -> np.ndarray:
-        return similar_negatives(
+        return hardest_negatives(
             table.queries_of(rows), table.references, self.pool, epoch.relations, table.metric, rows, self.index, True
         )
 

@@ -10,7 +10,7 @@ from hardneg.miners.errors import InputError
 from hardneg.miners.gallery import Gallery
 from hardneg.miners.relations import NEGATIVE, POSITIVE, UNKNOWN, Relations
 from hardneg.miners.search import Method, Metric, build_index
-from hardneg.miners.search.vectors import BLOCK
+from hardneg.miners.search.vectors import BLOCK, refuse_zero_vectors
 
 Ranking = tuple[np.ndarray, np.ndarray]  # scores and columns, best first. A column of -1 ends a list
 
@@ -87,7 +87,23 @@ def similar_negatives(
     >>> similar_negatives(points, points, 2, Relations(3, labels=list("aab")), "euclidean").tolist()
     [[2, -1], [2, -1], [1, 0]]
     """
+    refuse_zero_vectors(queries, "queries", metric)
+    refuse_zero_vectors(references, "references", metric)
     rows = np.arange(len(relations)) if rows is None else rows
+    return hardest_negatives(queries, references, k, relations, metric, rows, index, distinct)
+
+
+def hardest_negatives(
+    queries: Any,
+    references: Any,
+    k: int,
+    relations: Relations,
+    metric: Metric,
+    rows: np.ndarray,
+    index: Method,
+    distinct: bool = False,
+) -> np.ndarray:
+    """As `similar_negatives`, for a model in training, whose vectors may be all zeros."""
     if (len(queries), len(references)) != (len(rows), len(relations)):
         raise InputError(
             f"There are {len(queries)} queries for {len(rows)} rows "

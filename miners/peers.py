@@ -1,13 +1,24 @@
 """The workers of one run. This is the only file that touches `torch.distributed`."""
 
+import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+
+# What NCCL and Gloo say once another worker is gone. Their other errors would only come again.
+PEER_IS_GONE = re.compile(
+    r"gloo/transport|ncclRemoteError|remote process|timed? ?out|was aborted|broken pipe"
+    r"|connection (reset|closed|refused|abort)",
+    re.IGNORECASE,
+)
+PLAIN_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 @dataclass(frozen=True)
@@ -27,7 +38,9 @@ class Peers:
         """This process in the default process group, if there is one."""
         if not (dist.is_available() and dist.is_initialized()):
             return cls(torch.device("cpu"))
-        device = torch.device("cuda", torch.cuda.current_device()) if "nccl" in dist.get_backend() else "cpu"
+        # A group that was made without naming a backend calls itself "undefined", but its config has the names.
+        on_gpu = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
+        device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else "cpu"
         return cls(torch.device(device), dist.get_rank(), dist.get_world_size())
 
     @property
@@ -35,10 +48,10 @@ class Peers:
         return self.rank == 0
 
     @contextmanager
-    def meeting_at(self, url: str | None, backend: str) -> Iterator[None]:
+    def meeting_at(self, url: str | None, backend: str, timeout: timedelta | None = None) -> Iterator[None]:
         """Form the process group through `url`. With None, the launcher has formed it."""
         if url and self.count > 1:
-            dist.init_process_group(backend, url, rank=self.rank, world_size=self.count)
+            dist.init_process_group(backend, url, timeout, rank=self.rank, world_size=self.count)
         yield  # after an error the group stays up, so that the others do not fail with errors of their own
         if url and self.count > 1:
             dist.destroy_process_group()
@@ -62,12 +75,19 @@ class Peers:
             dist.broadcast_object_list(box)
         return box[0]
 
+    def everyones(self, value: Any) -> list[Any]:
+        """Each worker's `value`, in order, on every worker."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
+
     def synchronised(self, module: nn.Module) -> nn.Module:
         """`module`, with its gradients averaged over the workers. On GPUs, batch norm spans them too."""
         if self.count == 1:
             return module
         if self.device.type == "cuda":
-            module = nn.SyncBatchNorm.convert_sync_batchnorm(module)
+            module = with_shared_batch_norm(module)
         return nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)
 
     def align_buffers(self, module: nn.Module) -> None:
@@ -77,9 +97,29 @@ class Peers:
                 dist.broadcast(buffer, 0)
 
 
+def with_shared_batch_norm(module: nn.Module) -> nn.Module:
+    """Return `module` with batch norms that span the workers, and that compute what they did before.
+
+    torch's converter replaces any subclass with a plain norm, and so drops the activation that timm's layers hold.
+    Those go through timm's converter, and any other subclass stays as it is.
+    """
+    timm_layers = sys.modules.get("timm.layers")
+    if type(module) in PLAIN_BATCH_NORMS:
+        return nn.SyncBatchNorm.convert_sync_batchnorm(module)
+    if timm_layers and type(module) is timm_layers.BatchNormAct2d:
+        return timm_layers.convert_sync_batchnorm(module)
+    for name, child in list(module._modules.items()):
+        if child is not None:
+            setattr(module, name, with_shared_batch_norm(child))
+    return module
+
+
 def is_a_peers_fault(error: Exception) -> bool:
     """Whether this is what a collective raises once another worker is gone. Gloo's error has no class of its own."""
-    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo/transport" in str(error))
+    if isinstance(error, dist.DistNetworkError | dist.DistStoreError):
+        return True
+    from_a_collective = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))
+    return from_a_collective and bool(PEER_IS_GONE.search(str(error)))
 
 
 def gather(share: Tensor) -> Tensor:

@@ -9,11 +9,12 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from hardneg.miners.errors import InputError, refuse_unknown
-from hardneg.miners.neighbours import nearby_negatives, similar_negatives
+from hardneg.miners.neighbours import hardest_negatives, nearby_negatives
 from hardneg.miners.packing import pack
 from hardneg.miners.relations import Relations
 from hardneg.miners.search import Method, Metric
 from hardneg.miners.search.approximate import sampled_recall
+from hardneg.miners.search.vectors import refuse_zero_vectors
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,10 @@ class Embeddings:
     def check(self, relations: Relations) -> None:
         if not len(self.queries) == len(self.references) == len(relations):
             raise InputError(f"The table needs a vector for each of the {len(relations)} rows.")
+
+    def refuse_zeros(self) -> None:
+        refuse_zero_vectors(self.queries, "queries", self.metric)
+        refuse_zero_vectors(self.references, "references", self.metric)
 
     def queries_of(self, rows: np.ndarray) -> Any:
         """Without a copy, if the rows are a run."""
@@ -217,7 +222,7 @@ class DSS(GPS, Refreshing):
 
     def search(self, epoch: Epoch, table: Embeddings, rows: np.ndarray) -> np.ndarray:
         pool = min(self.sizes(epoch.batch_size)[1], len(epoch.relations))
-        return similar_negatives(
+        return hardest_negatives(
             table.queries_of(rows), table.references, pool, epoch.relations, table.metric, rows, self.index
         )
 

@@ -81,7 +81,8 @@ def _nearest_in_label(
         members = order[start : start + size]
         rows, others = members[asking[members]], members[usable[members]]
         if len(rows) and len(others):  # the row itself, and each pair with a verdict, may stand in the way
-            found = Index(table.references[others], table.metric).search(table.queries[rows], 2 + judged[rows].max())
+            index = Index(table.references[others], table.metric, allow_zeros=True)
+            found = index.search(table.queries[rows], 2 + judged[rows].max())
             yield np.repeat(rows, found.indices.shape[1]), others[found.indices.cpu().numpy().ravel()]
 
 

@@ -21,6 +21,15 @@ class Relation(IntEnum):
 
 NEGATIVE, UNKNOWN, POSITIVE = Relation.NEGATIVE, Relation.UNKNOWN, Relation.POSITIVE
 
+SAME_PLACE = 25.0  # metres. Place recognition's benchmarks count a result this close as right
+
+
+def default_negative_beyond(positive_within: float, negative_beyond: float | None) -> float:
+    """Return the distance beyond which rows are negatives, given the radii that the user set."""
+    if negative_beyond is not None:
+        return negative_beyond
+    return positive_within or SAME_PLACE
+
 
 class Relations:
     """Says of any block of pairs which are positive, negative or unknown, and holds nothing of size N×N.
@@ -41,7 +50,8 @@ class Relations:
         labels: an identity for each row. None, NaN and "" are empty.
         places: a position for each row.
         positive_within: rows this many metres apart, or fewer, are positive.
-        negative_beyond: rows further apart than this are negative. By default, `positive_within`.
+        negative_beyond: rows further apart than this are negative. By default `positive_within` or, if that is
+            0, 25 metres.
         query_content, reference_content: a key for each row, equal where the contents are.
         verdicts: settled pairs of rows. With one view they hold in both directions.
         otherwise: set it to `UNKNOWN`, and only verdicts make negatives.
@@ -70,7 +80,7 @@ class Relations:
         self.labels = None if labels is None else encode(labels)
         self._any_unlabelled = self.labels is not None and EMPTY in self.labels
         self.positive_within = positive_within
-        self.negative_beyond = positive_within if negative_beyond is None else negative_beyond
+        self.negative_beyond = default_negative_beyond(positive_within, negative_beyond)
         if not 0 <= self.positive_within <= self.negative_beyond:
             raise InputError(
                 f"positive_within ({positive_within:g} m) must lie between 0 and "

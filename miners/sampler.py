@@ -114,6 +114,7 @@ class HardBatches(Sampler[list[int]]):
             raise InputError(f"These relations call for {wanted} embeddings.")
         table = Embeddings(queries, queries if references is None else references, self.metric)
         table.check(self.relations)
+        table.refuse_zeros()
         epoch = replace(self._first, number=self.epoch + 1)
         if self.planner.first_refresh():
             lists = self.planner.search(epoch, table, self._share())

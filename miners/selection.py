@@ -32,7 +32,7 @@ class Selection:
 
     negatives: int
     method: Way = "top"
-    margin: float | None = 0.05
+    margin: float | None = None
     band: float = 0.2
     pool: int = 128
     min_score: float | None = None

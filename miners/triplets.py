@@ -131,7 +131,10 @@ def relation_block(relations: Any, embeddings: Tensor, references: Tensor | None
     """`relations` as a square tensor on the batch's device."""
     block = torch.as_tensor(relations, device=embeddings.device)
     if block.shape == (len(embeddings),):
-        block = (block[:, None] == block).view(torch.int8).mul_(POSITIVE - NEGATIVE).add_(NEGATIVE)
+        labels = block
+        block = (labels[:, None] == labels).view(torch.int8).mul_(POSITIVE - NEGATIVE).add_(NEGATIVE)
+        if labels.is_floating_point():  # NaN is no label, so nothing is known of its row
+            block.masked_fill_(labels.isnan()[:, None] | labels.isnan(), UNKNOWN)
         block.fill_diagonal_(UNKNOWN if references is None else POSITIVE)
     if block.shape != (len(embeddings), len(embeddings)):
         raise InputError(

@@ -24,8 +24,14 @@ class Warmth:
         return _compiled(function) if self.pays(work) else function
 
 
-@cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compile_cached(function: Callable[..., Any], **options: Any) -> Any:
+    """Return `function` under numba, with its `options`. The machine code is kept on disk, if that can be written."""
     from numba import njit
 
-    return njit(cache=True, nogil=True)(function)
+    try:
+        return njit(cache=True, nogil=True, **options)(function)
+    except RuntimeError:  # neither the package's folder nor the user's cache is writable
+        return njit(nogil=True, **options)(function)
+
+
+_compiled = cache(compile_cached)

@@ -1,5 +1,9 @@
 """Image encoders. They take [B, 3, H, W] floats between 0 and 1."""
 
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -59,14 +63,35 @@ class TimmEncoder(nn.Module):
     def __init__(self, name: str, pretrained: bool = True, options: dict[str, Any] | None = None) -> None:
         super().__init__()
         timm = require("timm", "images")
-        try:
+        with _loading(name):
             self.backbone = timm.create_model(name, pretrained=pretrained, num_classes=0, **options or {})
-        except (RuntimeError, OSError, TypeError, ValueError) as error:
-            raise InputError(f"timm cannot load {name!r}: {str(error).strip().splitlines()[0]}") from error
         config = timm.data.resolve_model_data_config(self.backbone)
-        self.size: tuple[int, int] = tuple(config["input_size"][1:])  # what it was trained at
         for key in ("mean", "std"):
             self.register_buffer(key, torch.tensor(config[key])[:, None, None])
 
+    @staticmethod
+    def published_preprocessing(settings: dict[str, Any]) -> dict[str, Any]:
+        """Return timm's data config for the encoder with these `settings`: its size, crop and interpolation."""
+        if "name" not in settings:
+            return {}
+        return _data_config(settings["name"], json.dumps(settings.get("options") or {}))
+
     def forward(self, images: Tensor) -> Tensor:
         return self.backbone((images - self.mean) / self.std)
+
+
+@cache
+def _data_config(name: str, options: str) -> dict[str, Any]:
+    timm = require("timm", "images")
+    # A network without memory is built at once, and draws no random numbers.
+    with _loading(name), torch.device("meta"), torch.random.fork_rng(devices=[]):
+        network = timm.create_model(name, pretrained=False, num_classes=0, **json.loads(options))
+    return timm.data.resolve_model_data_config(network)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, OSError, TypeError, ValueError) as error:
+        raise InputError(f"timm cannot load {name!r}: {str(error).strip().splitlines()[0]}") from error

@@ -44,7 +44,7 @@ class InfoNCE(Objective):
         if references is None:
             end = len(queries) // 2 * 2
             queries, references, block = queries[:end:2], queries[1::2], block[:end:2, 1::2]
-        elif block.is_cpu and (block.diagonal() != POSITIVE).any():
+        elif self.checks_input and (block.diagonal() != POSITIVE).any():
             raise InputError("Each query's own reference must be a positive: make the Relations with two_views=True.")
         paired = block.diagonal() == POSITIVE
         negative = block == NEGATIVE

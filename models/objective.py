@@ -29,6 +29,7 @@ class Objective(nn.Module):
     metric: Metric = "cosine"
     takes_maps = False  # whether a query's embedding is an [H, W, D] map
     counts_active = False  # whether `active` is among its statistics, as batch growth needs
+    checks_input = True  # whether it looks at its input's values, for which it must wait for a GPU
 
     def __init__(self) -> None:
         super().__init__()

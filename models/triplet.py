@@ -72,7 +72,8 @@ class Triplet(Objective):
         if a is not None:
             anchors = ((block == POSITIVE).sum(dim=1) * (block == NEGATIVE).any(dim=1)).sum()
             statistics["empty_band"] = 1 - len((a * len(block) + p).unique()) / anchors.clamp(min=1)
-        if self.calls % WATCH_EVERY == 0 and statistics["spread"] < self.margin / 20:  # a fresh network starts narrow
+        watching = self.checks_input and self.calls % WATCH_EVERY == 0
+        if watching and statistics["spread"] < self.margin / 20:  # a fresh network starts narrow
             warnings.warn(str(self.diagnose({"spread": float(statistics["spread"])})), CollapseWarning, stacklevel=4)
         self.calls += 1
         return Loss(losses.sum() / active.clamp(min=1), anchors, statistics)

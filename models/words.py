@@ -26,7 +26,7 @@ def question_vectors(questions: Iterable[str], source: str = DEFAULT_WORDS) -> n
 
 
 def _from_model(name: str, words: list[str]) -> dict[str, np.ndarray]:
-    encoder = TextEncoder(name, pooling="mean")
+    encoder = TextEncoder(name, pooling="mean", as_published=False)
     table = encoder.model.get_input_embeddings().weight.detach().numpy()
     tokens = encoder.tokenizer(words, add_special_tokens=False)["input_ids"]
     return {word: table[ids].mean(axis=0) for word, ids in zip(words, tokens, strict=True) if ids}

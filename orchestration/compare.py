@@ -1,14 +1,13 @@
 """`hardneg compare`."""
 
+from dataclasses import replace
 from typing import Any
 
 from hardneg.experiments import runs
-from hardneg.experiments.job import Job
 from hardneg.experiments.report import label
 from hardneg.experiments.report.comparison import render
-from hardneg.experiments.runs import Run
 from hardneg.experiments.studies.comparison import BASELINE, BUDGETS, Comparison, summarise
-from hardneg.experiments.studies.ledger import TRIALS, Ledger
+from hardneg.experiments.studies.ledger import Ledger
 from hardneg.experiments.studies.ranking import described
 from hardneg.orchestration.display import Display
 from hardneg.orchestration.output import output_folder
@@ -21,7 +20,8 @@ def run_comparison(comparison: Comparison, out: str | None, workers: int, displa
     recipe, store = comparison.request.recipe(), TrackingStore.from_environment()
     storage = output_folder(out, f"{recipe.name}-compare", store)
     display.status("reading the data")
-    base = Job.prepare(recipe, Run(storage.inside(TRIALS)), display.progress)
+    comparison = replace(comparison, request=replace(comparison.request, stored_format=Ledger.stored_format(storage)))
+    base = Ledger.base_job(storage, comparison.request.recipe(), display.progress)
     ledger = Ledger.open(storage, base, {"variants": comparison.arms, "seeds": comparison.seeds})
     if ledger.finished:
         display.say(f"{storage} is already finished: there is nothing to train.")
@@ -39,6 +39,8 @@ def run_comparison(comparison: Comparison, out: str | None, workers: int, displa
             result = summarise(histories) | {"failed": [t.settings for t in ledger.trials if t.status == "failed"]}
             result = session.finish(result, {runs.REPORT: render(comparison, ledger, histories, result)})
     display.say(f"The baseline is {described(comparison.arms[BASELINE])}. Differences are paired by seed.")
+    if size := base.galleries().get("test"):
+        display.say(f"The test gallery holds {size:,} items.")
     _print(result, display)
     display.say(f"Report: {storage}/{runs.REPORT}\nMLflow: {store.how_to_open()}")
     return result

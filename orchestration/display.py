@@ -70,12 +70,13 @@ class Display:
         if record["warning"]:
             self.say(f"Warning: {record['warning']}")
 
-    def metrics(self, result: dict[str, Any], slices: bool = False) -> None:
+    def metrics(self, result: dict[str, Any], galleries: dict[str, int], slices: bool = False) -> None:
         for note in result.get("notes", ()):
             self.say(note)
         for split, counts in result["queries"].items():
             left_out = f"; {counts['without_a_match']:,} more have no match" if counts["without_a_match"] else ""
-            self.say(f"{split:<4}  {_listed(result[split])}  ({counts['scored']:,} queries{left_out})")
+            gallery = f"  gallery of {galleries[split]:,}" if split in galleries else ""
+            self.say(f"{split:<4}  {_listed(result[split])}  ({counts['scored']:,} queries{left_out}){gallery}")
             for column, values in result["slices"][split].items() if slices else ():
                 for value, metrics in values.items():
                     self.say(f"      {_listed(metrics)}  ({metrics['queries']:,} with {column}={value})")

@@ -5,7 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hardneg.experiments.mining import record, vectors
+from hardneg.experiments.data.verdicts import how_many_apply
+from hardneg.experiments.mining import record
 from hardneg.experiments.mining.blocks import Blocks
 from hardneg.experiments.mining.order import Order
 from hardneg.experiments.mining.output import Output
@@ -54,11 +55,13 @@ def run_mining(asked: Order | record.Record, out: str, workers: int, overwrite: 
         try:
             display.status("reading the data")
             load = earlier.problem if earlier else partial(Problem.load, order, path.parent)
-            problem = load(display.steps, spread=spread or vectors.in_process, check=output.check)
+            problem = load(display.steps, spread=spread, check=output.check)
             if (read := problem.source.converted).kind != "manifest":
                 display.say(
                     f"Read {order.manifest} as {read.kind}: anchors in {read.names[0]}, positives in {read.names[1]}."
                 )
+            if problem.verdicts is not None and len(problem.verdicts):
+                display.say(how_many_apply(problem.verdicts, problem.source.data.manifest[~problem.source.held_out]))
             blocks = Blocks(problem, output.work)
             if order.format != "pairs" and (blocks.positives < 0).all():
                 raise InputError(f"--format {order.format} needs positives: give --references, or shared labels.")
@@ -88,7 +91,7 @@ def _summarise(written: dict[str, Any], order: Order, out: Path, display: Displa
     notes = {
         "held_out": "held-out rows took no part.",
         "copies": "candidates repeat another's content, which counts once.",
-        "without_a_positive": "anchors have no positive, and so no margin.",
+        "without_a_positive": "anchors have no positive.",
         "not_in_the_format": f"anchors lack a positive or enough negatives for {order.format}, "
         f"and are only in {out}{record.PAIRS}.",
         "escaped_ids": "ids got an apostrophe, lest a spreadsheet run them. Write Parquet to keep them as they are.",

@@ -1,7 +1,10 @@
 """Writes to MLflow. Each call may be repeated: no run and no point is ever logged twice."""
 
 import os
+import re
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,6 +16,26 @@ from hardneg.orchestration import privacy
 from hardneg.orchestration.tracking_store import TrackingStore
 
 RUN_TAG = "hardneg.run"  # the folder's id, by which a resume finds its run again
+TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
+CALL_SECONDS, UPLOAD_SECONDS = "20", "3600"  # a server that hangs must not hold up training, but weights are large
+LONGEST_NAME = 250
+
+
+def mlflow_name(name: str) -> str:
+    """Return a metric's or a setting's name in the characters that MLflow takes: `ndcg@10` is `ndcg_at_10`."""
+    steps = re.sub(r"[^\w./ :-]", "_", name.replace("@", "_at_")).split("/")
+    return "/".join(step if step.strip(".") else "_" for step in steps).replace("..", "._")[:LONGEST_NAME]
+
+
+@contextmanager
+def _patient() -> Iterator[None]:
+    """Lengthens our own timeout for an upload."""
+    before = os.environ[TIMEOUT]
+    os.environ[TIMEOUT] = UPLOAD_SECONDS if before == CALL_SECONDS else before
+    try:
+        yield
+    finally:
+        os.environ[TIMEOUT] = before
 
 
 class MlflowRuns:
@@ -21,26 +44,40 @@ class MlflowRuns:
     def __init__(self, store: TrackingStore, folder: Storage) -> None:
         privacy.silence_mlflow()
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+        os.environ.setdefault(TIMEOUT, CALL_SECONDS)
         os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
         os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")
         import mlflow
 
         self.folder, self.entities = folder, mlflow.entities
-        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "hardneg"
         with store.opening():
             self.client = mlflow.MlflowClient(store.uri)
-            if self.client.get_experiment_by_name(name) is None:
-                kind = {"mlflow.experimentKind": "custom_model_development"}  # the UI's pages for training
-                self.client.create_experiment(name, store.artifacts and (store.artifacts / name).as_uri(), kind)
-            experiment = self.client.get_experiment_by_name(name)
+            experiment = self._experiment(store)
         if experiment.lifecycle_stage != "active":
-            raise InputError(f"Its experiment {name!r} is deleted. Restore it, or set MLFLOW_EXPERIMENT_NAME.")
+            raise InputError(
+                f"Its experiment {experiment.name!r} is deleted. Restore it, or set MLFLOW_EXPERIMENT_NAME."
+            )
         self.experiment, self._runs = experiment.experiment_id, dict[str, Any]()
+
+    def _experiment(self, store: TrackingStore) -> Any:
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        if number := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+            experiment = self.client.get_experiment(number)
+            if name and name != experiment.name:
+                raise InputError(
+                    f"MLFLOW_EXPERIMENT_ID is that of {experiment.name!r}, but MLFLOW_EXPERIMENT_NAME is {name!r}."
+                )
+            return experiment
+        name = name or "hardneg"
+        if self.client.get_experiment_by_name(name) is None:
+            kind = {"mlflow.experimentKind": "custom_model_development"}  # the UI's pages for training
+            self.client.create_experiment(name, store.artifacts and (store.artifacts / name).as_uri(), kind)
+        return self.client.get_experiment_by_name(name)
 
     def open(self, key: str, name: str, parameters: dict[str, str], tags: dict[str, str], parent: str | None) -> None:
         run = self._run(key, name)
         tags = tags | ({"mlflow.parentRunId": self._run(parent).info.run_id} if parent else {})
+        parameters = {mlflow_name(name): text for name, text in parameters.items()}
         new = [self.entities.Param(name, text) for name, text in parameters.items() if name not in run.data.params]
         self.client.log_batch(run.info.run_id, params=new, tags=[self.entities.RunTag(*tag) for tag in tags.items()])
         self.client.update_run(run.info.run_id, "RUNNING")
@@ -50,16 +87,17 @@ class MlflowRuns:
             self._log(key, metrics | {"epoch": number}, number)
 
     def once(self, key: str, step: int, metrics: dict[str, float]) -> None:
-        self._log(
-            key, {name: value for name, value in metrics.items() if name not in self._run(key).data.metrics}, step
-        )
+        logged = self._run(key).data.metrics
+        self._log(key, {name: value for name, value in metrics.items() if mlflow_name(name) not in logged}, step)
 
     def files(self, key: str, inside: str, names: list[str], result: dict[str, Any]) -> None:
         with TemporaryDirectory() as scratch:
             for name in names:
                 (Path(scratch) / name).write_bytes(self.folder.read(f"{inside}/{name}".lstrip("/")))
             (Path(scratch) / runs.RESULT).write_bytes(runs.to_json(result))
-            self.client.log_artifacts(self._run(key).info.run_id, scratch)
+            run_id = self._run(key).info.run_id
+            with _patient():
+                self.client.log_artifacts(run_id, scratch)
 
     def end(self, key: str, status: str, tags: dict[str, str]) -> None:
         for name, value in tags.items():
@@ -74,5 +112,6 @@ class MlflowRuns:
 
     def _log(self, key: str, metrics: dict[str, float], step: int) -> None:
         run, now = self._run(key), int(time.time() * 1000)
+        metrics = {mlflow_name(name): value for name, value in metrics.items()}
         self.client.log_batch(run.info.run_id, [self.entities.Metric(*pair, now, step) for pair in metrics.items()])
         run.data.metrics.update(metrics)

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-from hardneg.experiments.recipe import Hardware
+from hardneg.experiments.mining.spread import Spread
+from hardneg.experiments.recipe import Hardware, Precision
+from hardneg.experiments.training import precision
 from hardneg.miners import InputError
 from hardneg.orchestration import cluster
 from hardneg.orchestration.display import Display
@@ -28,7 +30,7 @@ class _Actor:
         return self.worker(task)
 
 
-class RaySpread:
+class RaySpread(Spread):
     """Joins the cluster at the first task, so that bad input is refused before Ray starts. `stack` leaves it."""
 
     def __init__(self, count: int, stack: ExitStack, display: Display) -> None:
@@ -52,7 +54,12 @@ class RaySpread:
                 for actor in actors if ray.is_initialized() else ():
                     ray.kill(actor)
 
-    def _actors(self, make: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Any]:
+    def best_precision(self) -> Precision:
+        if not self._joined().gpus:
+            return "fp32"
+        return precision.shared_by(self(_precision_probe, (), range(self.count)))
+
+    def _joined(self) -> Workers:
         if self.workers is None:
             self.display.status("starting Ray")
             joined = self.stack.enter_context(cluster.connect())
@@ -60,14 +67,22 @@ class RaySpread:
             if shortfall := self.workers.shortfall(nodes):
                 raise InputError(f"{shortfall} Lower --workers.")
             self.display.say(f"Mining on {joined}: {self.workers}")
-        import ray
+        return self.workers
 
-        needs = {"num_cpus": self.workers.cpus, "num_gpus": self.workers.gpus}
+    def _actors(self, make: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Any]:
+        workers = self._joined()
+        import ray  # only now, since joining must come first
+
+        needs = {"num_cpus": workers.cpus, "num_gpus": workers.gpus}
         actor, shared = (
             ray.remote(**needs, max_restarts=RESTARTS, max_task_retries=RESTARTS)(_Actor),
             ray.put(arguments),
         )
-        return [actor.remote(self.workers.cpus, make, shared) for _ in range(self.count)]
+        return [actor.remote(workers.cpus, make, shared) for _ in range(self.count)]
+
+
+def _precision_probe() -> Callable[[Any], Precision]:
+    return lambda task: Spread().best_precision()
 
 
 def _result(reference: Any) -> Any:

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from pathlib import Path
 from threading import Thread, current_thread, main_thread
 from typing import Any, cast
@@ -90,7 +91,7 @@ def _attempt(
     trainer = TorchTrainer(
         _work,
         train_loop_config={"work": _Work(ray.put(job), table, news, url, backend, cluster.folder)},
-        torch_config=_OnOneMachine(backend) if url else TorchConfig(backend),
+        torch_config=(_OnOneMachine if url else TorchConfig)(backend, timeout_s=job.recipe.hardware.collective_timeout),
         scaling_config=ScalingConfig(
             num_workers=workers.count,
             use_gpu=workers.gpus > 0,
@@ -196,7 +197,8 @@ def _work(config: dict[str, _Work]) -> None:
     try:
         job: Job = ray.get(work.job)
         torch.set_num_threads(job.recipe.hardware.cpus_per_worker or 1)
-        with peers.meeting_at(work.url, work.backend):
+        timeout = timedelta(seconds=job.recipe.hardware.collective_timeout)
+        with peers.meeting_at(work.url, work.backend, timeout):
             runtime = Runtime(peers, cast(Table, work.table), progress, lambda record: work.news.put(("epoch", record)))
             result = Trainer(job, runtime).run()
         if peers.leads:

@@ -7,6 +7,7 @@ from hardneg.experiments.recipe import Hardware
 from hardneg.miners import InputError
 
 MOST_CPUS = 8  # by default, for a worker on a cluster that others may share
+ROUNDING = 1e-9
 
 Node = dict[str, float]  # resources, by Ray's names
 
@@ -23,8 +24,14 @@ class Workers:
 
     def room(self, nodes: list[Node]) -> int:
         """How many such workers these nodes hold."""
-        needs = {"CPU": self.cpus} | ({"GPU": self.gpus} if self.gpus else {})
-        return sum(min(int(node.get(name, 0) / need + 1e-9) for name, need in needs.items()) for node in nodes)
+        return sum(map(self._room_on, nodes))
+
+    def _room_on(self, node: Node) -> int:
+        by_cpus = int(node.get("CPU", 0) / self.cpus + ROUNDING)
+        if not self.gpus:
+            return by_cpus
+        whole, part = divmod(node.get("GPU", 0), 1)  # a worker cannot straddle two GPUs
+        return min(by_cpus, int(whole) * int(1 / self.gpus + ROUNDING) + int(part / self.gpus + ROUNDING))
 
     def fitted(self, nodes: list[Node], most: int) -> Workers:
         """These workers with as many CPUs each as the nodes have room for, from 1 to `most`."""

@@ -7,12 +7,13 @@ from itertools import chain
 from typing import Any
 
 from hardneg.experiments import runs
+from hardneg.experiments.data.verdicts import how_many_apply
 from hardneg.experiments.job import Job
 from hardneg.experiments.overrides import Layer
 from hardneg.experiments.recipe import Recipe
 from hardneg.experiments.report import label
 from hardneg.experiments.studies import halving
-from hardneg.experiments.studies.ledger import FORMAT, Ledger, Trial
+from hardneg.experiments.studies.ledger import RESULT_FORMAT, Ledger, Trial
 from hardneg.experiments.studies.ranking import described
 from hardneg.experiments.training import checkpoints
 from hardneg.experiments.training.runtime import Record, metrics_of
@@ -37,11 +38,12 @@ class Study:
 
     def job(self, recipe: Recipe) -> Job:
         """The data is read again only for other `inputs`."""
-        self._prepared.setdefault(repr(self.base.recipe.inputs), self.base)
-        if repr(recipe.inputs) not in self._prepared:
+        self._prepared.setdefault(_inputs_key(self.base.recipe), self.base)
+        if (inputs := _inputs_key(recipe)) not in self._prepared:
             same_data = recipe.model_copy(update={"data": self.base.recipe.data})
-            self._prepared[repr(recipe.inputs)] = Job.prepare(same_data, self.base.run, self.display.progress)
-        return replace(self._prepared[repr(recipe.inputs)], recipe=recipe)
+            job = Job.prepare(same_data, self.base.run, self.display.progress)
+            self._prepared[inputs] = job.with_splits(self.base.data.manifest.column("split"))
+        return replace(self._prepared[inputs], recipe=recipe)
 
     @contextmanager
     def session(self, asked: int, store: TrackingStore) -> Iterator[Session]:
@@ -61,8 +63,15 @@ class Study:
             name = str(storage).rpartition("/")[2]
             parent = held.enter_context(tracker.open(self.ledger.id, name, self.ledger.definition, storage).running())
             self.display.say(f"Into {storage}: {at_once} at a time, each on {workers}")
+            if self.base.verdicts is not None:
+                self.display.say(how_many_apply(self.base.verdicts, self.base.data.split("train").manifest))
             self.display.status("starting the trials")
             yield Session(self, tracker, parent, lambda b: ray_tune.run_trials(b, workers, at_once, joined, storage))
+
+
+def _inputs_key(recipe: Recipe) -> str:
+    """Equal for recipes that read their items alike. An encoder may bring its own preprocessing."""
+    return repr([recipe.inputs, getattr(recipe.build("inputs"), "published", None)])
 
 
 @dataclass(frozen=True)
@@ -82,7 +91,7 @@ class Session:
                     tracked.end("KILLED")
 
     def finish(self, result: dict[str, Any], files: dict[str, bytes]) -> dict[str, Any]:
-        storage, result = self.study.ledger.storage, {"format": FORMAT} | result
+        storage, result = self.study.ledger.storage, {"format": RESULT_FORMAT} | result
         for name, content in files.items():
             storage.write(name, content)
         self.parent.log_files(list(files), result)

@@ -2,15 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from hardneg.experiments import runs
-from hardneg.experiments.job import Job
 from hardneg.experiments.overrides import Layer, to_yaml
 from hardneg.experiments.report.sweep import render
-from hardneg.experiments.runs import Run
 from hardneg.experiments.studies import ranking
-from hardneg.experiments.studies.ledger import BEST, TABLE, TRIALS, Ledger, Trial
+from hardneg.experiments.studies.ledger import BEST, TABLE, Ledger, Trial
 from hardneg.experiments.studies.sweep import Sweep
 from hardneg.miners import InputError
 from hardneg.orchestration.display import Display
@@ -25,7 +24,8 @@ def run_sweep(sweep: Sweep, out: str | None, display: Display) -> dict[str, Any]
     store = TrackingStore.from_environment()
     storage = output_folder(out, sweep.name, store)
     display.status("reading the data")
-    base = Job.prepare(sweep.base(), Run(storage.inside(TRIALS)), display.progress)
+    sweep = replace(sweep, request=replace(sweep.request, stored_format=Ledger.stored_format(storage)))
+    base = Ledger.base_job(storage, sweep.base(), display.progress)
     ledger = Ledger.open(storage, base, sweep.definition())
     if ledger.finished:
         display.say(f"{storage} is already finished: there is nothing to train.")
@@ -35,7 +35,7 @@ def run_sweep(sweep: Sweep, out: str | None, display: Display) -> dict[str, Any]
         result = _search(sweep, Study(base, ledger, sweep.recipe, display), store)
     display.say(", ".join(f"{count} {status}" for status, count in result["trials"].items()))
     display.say(f"Trial {result['best_trial']} did best on validation data: {ranking.described(result['settings'])}")
-    display.metrics(result)
+    display.metrics(result, base.galleries())
     display.say(f"Recipe: {storage}/{BEST}\nReport: {storage}/{runs.REPORT}\nMLflow: {store.how_to_open()}")
     return result
 

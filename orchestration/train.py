@@ -1,11 +1,12 @@
 """`hardneg train`, from the request to the last line that it prints."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from hardneg.experiments import runs
-from hardneg.experiments.data.verdicts import by_row
+from hardneg.experiments.data.verdicts import how_many_apply
 from hardneg.experiments.job import SEEN, Job
 from hardneg.experiments.overrides import Request
 from hardneg.experiments.recipe import Recipe
@@ -29,10 +30,12 @@ def train(request: Request, out: str | None, workers: int | None, display: Displ
     run.refuse_to_overwrite()
     resuming = run.resumable
     if resuming:
-        recipe = _resumed(request, recipe, run, display)
+        recipe = _resumed(request, run, display)
 
     display.status("reading the data")
     job = Job.prepare(recipe, run, display.progress)
+    if resuming and request.gives("data.verdicts"):
+        job.refuse_other_verdicts()
     if run.finished:
         display.say(f"{run} is already finished: there is nothing to train.")
         result = run.result()
@@ -43,7 +46,7 @@ def train(request: Request, out: str | None, workers: int | None, display: Displ
         with resumable(run.storage):
             result = _execute(job, resuming, workers, store, display)
     display.say(f"The weights of epoch {result['best_epoch']} did best on validation data:")
-    display.metrics(result)
+    display.metrics(result, job.galleries())
     display.say(f"Report: {run}/{runs.REPORT}")
     display.say(f"MLflow: {store.how_to_open()}")
     return result
@@ -90,9 +93,10 @@ def _execute(job: Job, resuming: bool, asked: int | None, store: TrackingStore, 
         return conclude(job, outcome, tracked.log_result)
 
 
-def _resumed(request: Request, fresh: Recipe, run: Run, display: Display) -> Recipe:
+def _resumed(request: Request, run: Run, display: Display) -> Recipe:
+    request = replace(request, stored_format=run.record["format"])
     recipe = request.resume(run.recipe(), str(run))
-    defaults = fresh.flat()
+    defaults = request.recipe().flat()
     if kept := [f"{key}={value}" for key, value in recipe.flat().items() if defaults.get(key) != value]:
         display.say(f"Using the folder's own recipe, with {', '.join(kept)}.")
     return recipe
@@ -105,8 +109,7 @@ def _introduce(job: Job, where: str, display: Display) -> None:
         seen = (job.data.manifest.column(SEEN) == "yes").sum()
         display.say(f"{seen:,} held-out queries repeat a training query. The slice {SEEN} scores them apart.")
     if job.verdicts is not None:
-        used = len(by_row(job.verdicts, job.data.split("train").manifest))
-        display.say(f"{used:,} of {len(job.verdicts):,} reviewed pairs are among the training rows, and are applied.")
+        display.say(how_many_apply(job.verdicts, job.data.split("train").manifest))
     if (job.recipe.build("planner").first_refresh() or 0) > job.recipe.epochs:
         display.say(
             "Note: the run ends before the planner's first refresh. To mine by embedding, lower planner.switch_epoch."

@@ -7,7 +7,7 @@ from tests import clusters, samples
 
 silence_mlflow()
 os.environ["HF_HUB_OFFLINE"] = os.environ["TRITON_INTERPRET"] = "1"
-for name in ("RAY_ADDRESS", "MLFLOW_EXPERIMENT_NAME"):
+for name in ("RAY_ADDRESS", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID"):
     os.environ.pop(name, None)
 
 

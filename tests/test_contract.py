@@ -68,7 +68,7 @@ def test_a_batch_of_positives_gives_a_zero_that_is_attached_to_the_graph(part, t
 def test_a_step_never_waits_for_its_device(part, two_views):
     """Tensors on the meta device hold no values, so whatever looks at one fails. Semi-hard mining must look."""
     objective, queries = parts.build("objective", part).to("meta"), torch.empty(8, 4, device="meta", requires_grad=True)
-    objective.calls = 1  # past the triplet loss's occasional look for a collapse
+    objective.checks_input = False  # as in the training loop
     objective(
         queries, queries if two_views else None, torch.empty(8, 8, dtype=torch.int8, device="meta")
     ).value.backward()

@@ -8,7 +8,8 @@ from PIL import Image
 from scipy.io import savemat
 
 from hardneg.experiments.data import splits
-from hardneg.experiments.data.manifest import Manifest
+from hardneg.experiments.data.manifest_file import read_manifest
+from hardneg.experiments.data.meanings import as_recipe_key
 from hardneg.experiments.evaluation.retrieval import Retrieval
 from hardneg.experiments.importers.point_clouds import TEST_CENTRES
 from hardneg.experiments.overrides import Request
@@ -28,7 +29,7 @@ def imported(layout, folder):
     out = folder / f".{layout}"
     succeeds("import", layout, folder, "--out", out)
     recipe = Request.parse(str(out / "recipe.yaml")).recipe()
-    manifest = Manifest.read(out / recipe.data.manifest)
+    manifest = read_manifest(recipe.data, as_recipe_key)
     splits.refuse_leaks(manifest, recipe.data)
     if recipe.inputs["use"] != "text":
         assert all((out / name).is_file() for name in manifest.table.filter(["query", "reference"]).stack() if name)

@@ -70,7 +70,7 @@ def test_every_dialect_reads_as_the_clean_table(name, tmp_path):
         ("id,query,lat,lon\nx,a,1,\n", "give both lat and lon"),
         ("id,query,lat\nx,a,1\n", "no column 'lon'"),
         ("query;easting;northing\na;620,084;5\n", "decimals or thousands"),
-        ("query\ncafé\n".encode("latin-1"), "line 2: this is not UTF-8"),
+        (b"query\na\0\xff\xfe\x81\n", "not text in UTF-8"),
         ("query,Labels\na,b\n", "Add --column label=labels"),
         ("query\ntable.csv\n", "names files"),
         ("query,label,split\na,cat,train\nb,cat,val\n", "row '0' in train and row '1' in val share the label 'cat'"),

@@ -8,8 +8,10 @@ import pytest
 
 from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.images import Images
+from hardneg.experiments.data.inputs import Texts
 from hardneg.experiments.data.manifest import Manifest
 from hardneg.experiments.data.verdicts import read_verdicts
+from hardneg.experiments.data.views import read_view
 from hardneg.experiments.overrides import Request
 from hardneg.experiments.recipe import Data
 from hardneg.experiments.runs import Run
@@ -140,12 +142,13 @@ def test_verdicts_are_settled_by_rank(tmp_path):
         b;c;;;
     """
     (path := tmp_path / "verdicts.csv").write_text(lines)
-    settled = read_verdicts(path, manifest, two_views=False).set_index("candidate_id")["verdict"].to_dict()
+    data = Dataset(manifest, read_view(manifest, "query", Texts()), None)
+    settled = read_verdicts(path, data).set_index("candidate_id")["verdict"].to_dict()
     assert settled == {"b": "positive", "c": "unknown", "d": "negative", "e": "negative"}
-    for line, message in (("a;a;negative", "of itself"), ("a;z;negative", "no row"), ("a;b;maybe", "must be one of")):
+    for line, message in (("a;a;negative", "of itself"), ("a;b;maybe", "must be one of")):
         path.write_text(lines + line)
         with pytest.raises(InputError, match=message):
-            read_verdicts(path, manifest, two_views=False)
+            read_verdicts(path, data)
 
 
 def test_glyphs_keeps_twins_apart_by_label_and_together_by_split():

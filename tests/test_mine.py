@@ -51,7 +51,8 @@ def texts(tmp_path, text_model):
 
 def test_a_filter_sees_the_whole_corpus_and_not_a_shortlist(tmp_path):
     run = one_query(tmp_path, [0.8, *np.linspace(0.81, 0.85, 40), 0.7, 0.6, 0.5])
-    table, record = mined(tmp_path / "out.csv", *run, "--negatives", 3)
+    assert negatives_of(mined(tmp_path / "out.csv", *run, "--negatives", 1)[0], "0") == ["40"]  # no margin by default
+    table, record = mined(tmp_path / "out.csv", *run, "--negatives", 3, "--margin", 0.05)
     assert table.to_numpy().tolist() == [["0", str(41 + n), str(n + 1), f"0.{7 - n}", "0.8"] for n in range(3)]
     assert list(table) == ["anchor_id", "negative_id", "rank", "score", "positive_score"]
     assert record["removed"]["margin"] == 40 and record["median_unfiltered_rank"] == 43 and not record["shortfalls"]

@@ -1,14 +1,13 @@
-import json
-import shutil
-
 import pytest
 import torch
 from torch.nn.functional import cross_entropy, normalize
 
-from hardneg.miners import NEGATIVE, InputError, Relations
+from hardneg.experiments.recipe import Recipe
+from hardneg.experiments.training.model import Model
+from hardneg.experiments.training.optimizer import Optimizer
+from hardneg.miners import NEGATIVE, InputError, Relations, batch_hard
 from hardneg.models import InfoNCE
 from hardneg.models.images import TimmEncoder
-from hardneg.models.text import TextEncoder
 from tests.pairs import random_relations
 
 
@@ -60,19 +59,21 @@ def test_timm_models_get_their_own_normalisation_and_no_classifier():
         TimmEncoder("resnet19")
 
 
-@pytest.mark.parametrize("pooling", ["mean", "cls", "lasttoken"])
-def test_padding_does_not_change_a_texts_embedding(text_model, pooling):
-    encoder = TextEncoder(str(text_model), pooling).eval()
-    torch.testing.assert_close(encoder(["w1 w2", "w3 " * 600])[0], encoder(["w1 w2"])[0])
+def test_infonce_refuses_relations_of_one_view():
+    with pytest.raises(InputError, match="two_views=True"):
+        InfoNCE()(torch.eye(4), torch.eye(4), Relations(4).among(range(4)))
 
 
-def test_a_models_declared_pooling_is_followed(text_model, tmp_path):
-    folder = shutil.copytree(text_model, tmp_path / "model")
-    modules = [{"type": "st.Transformer", "path": ""}, {"type": "st.Pooling", "path": "1_Pooling"}]
-    (folder / "1_Pooling").mkdir()
-    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
-    (folder / "modules.json").write_text(json.dumps(modules))
-    assert (TextEncoder(str(text_model)).pooling, TextEncoder(str(folder)).pooling) == ("mean", "cls")
-    (folder / "modules.json").write_text(json.dumps([*modules, {"type": "st.Dense", "path": "2_Dense"}]))
-    with pytest.raises(InputError, match="Dense"):
-        TextEncoder(str(folder))
+def test_a_row_without_a_label_is_nobodys_negative():
+    points, labels = torch.tensor([[0.0], [1.0], [0.1], [5.0]]), torch.tensor([0, 0, torch.nan, 1])
+    assert [part.tolist() for part in batch_hard(points, labels)] == [[0, 1], [1, 0], [3, 3]]
+
+
+@pytest.mark.parametrize(("setting", "gain"), [("weights", 1.0), ("all", 0.5)])
+def test_weight_decay_spares_the_temperature_norms_and_biases(setting, gain):
+    recipe = Recipe.resolve({"optimizer": {"weight_decay": 0.5, "weight_decay_on": setting}})
+    model = Model(recipe)
+    before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    Optimizer(model, recipe.optimizer).step(0 * sum(w.sum() for w in model.parameters()), 1.0, torch.tensor(True))
+    for name, weight in model.named_parameters():
+        torch.testing.assert_close(weight, before[name] * (0.5 if weight.ndim > 1 else gain))

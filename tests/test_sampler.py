@@ -52,7 +52,7 @@ def test_a_data_loader_gets_random_batches_and_then_hard_ones(planner):
 
 
 def test_gps_batches_need_no_embeddings():
-    places = Places.from_metres(np.arange(256), np.zeros(256))
+    places = Places.from_metres(100 * np.arange(256), np.zeros(256))
     batches = HardBatches(Relations(256, two_views=True, places=places), 8, planner=GPS())
     assert np.median([np.diff(sorted(rows)) for rows in batches]) <= 2
 

@@ -60,7 +60,7 @@ def assert_exact(queries, references, k, metric):
     return indices
 
 
-def awkward(kind, count, width, rng):
+def awkward(kind, count, width, rng, metric="cosine"):
     x = rng.standard_normal((count, width))
     return {
         "plain": lambda: x,
@@ -75,7 +75,7 @@ def awkward(kind, count, width, rng):
         "tight clusters": lambda: np.eye(width)[rng.integers(min(width, 3), size=count)] + x * 1e-5,
         "signs": lambda: np.sign(x),
         "spiky": lambda: x**7,
-        "some zeros": lambda: x * (rng.random((count, 1)) < 0.5),
+        "some zeros": lambda: x * np.where(rng.random((count, 1)) < 0.5, 1, 1e-30 * (metric == "cosine")),
     }[kind]().astype(np.float32)
 
 
@@ -87,7 +87,7 @@ KINDS += ["unequal norms", "tiny", "huge", "tight clusters", "signs", "spiky", "
 @pytest.mark.parametrize("kind", KINDS)
 def test_awkward_vectors_are_exact_and_the_paths_agree(kind, metric, monkeypatch):
     rng = np.random.default_rng(0)
-    queries, references = awkward(kind, 37, 33, rng), awkward(kind, 9001, 33, rng)
+    queries, references = awkward(kind, 37, 33, rng, metric), awkward(kind, 9001, 33, rng, metric)
     found = []
     for path in PATHS[:-1]:
         take(path, monkeypatch)
@@ -118,7 +118,7 @@ def assert_sifted(queries, references, k, metric, rng):
 @pytest.mark.parametrize("kind", KINDS)
 def test_ceilings_and_groups_apply_to_the_whole_table(kind, metric, path):
     rng = np.random.default_rng(5)
-    assert_sifted(awkward(kind, 23, 17, rng), awkward(kind, 1500, 17, rng), 12, metric, rng)
+    assert_sifted(awkward(kind, 23, 17, rng, metric), awkward(kind, 1500, 17, rng, metric), 12, metric, rng)
 
 
 @pytest.mark.parametrize(("kind", "metric"), [(kind, METRICS[at % 3]) for at, kind in enumerate(KINDS)])

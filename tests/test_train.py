@@ -205,8 +205,8 @@ def test_folders_are_not_overwritten_shared_or_misread(pictures, finished, tmp_p
     copy = shutil.copytree(finished, tmp_path / "copy")
     (copy / "weights.safetensors").write_bytes(b"cut")
     assert "is damaged" in refuses("evaluate", copy)
-    (copy / "run.json").write_text('{"format": 2}')
-    assert "has format 2" in refuses("evaluate", copy)
+    (copy / "run.json").write_text('{"format": 99}')
+    assert "has format 99" in refuses("evaluate", copy)
 
 
 def test_help_imports_nothing_heavy():

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from hardneg.experiments.data.tables import read_table
-from hardneg.experiments.data.verdicts import PAIR, with_known_ids
+from hardneg.experiments.data.verdict_rows import PAIR, with_restored_ids
 from hardneg.experiments.mining.problem import Problem
 from hardneg.experiments.mining.record import Record
 from hardneg.miners import NEGATIVE, Embeddings, InputError
@@ -27,7 +27,7 @@ def mined_pairs(record: Record, problem: Problem) -> pd.DataFrame:
     if not record.content["counts"]["pairs"]:
         raise InputError(f"{path} holds no pairs to audit.")
     table = pd.read_parquet(path) if path.suffix == ".parquet" else read_table(path, ["anchor_id", "negative_id"])
-    table = with_known_ids(table.rename(columns={"negative_id": PAIR[1]}), path, manifest.table["id"], manifest.source)
+    table = with_restored_ids(table.rename(columns={"negative_id": PAIR[1]}), manifest.table["id"], path)
     rows = [pd.Index(manifest.table["id"]).get_indexer(pd.Index(table[name])) for name in PAIR]
     pairs = pd.DataFrame({"anchor": rows[0], "candidate": rows[1]})
     pairs = pairs.assign(**{name: pd.to_numeric(table[name]).astype(float) for name in ("score", "positive_score")})

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import Image
 
 from hardneg.experiments.data.clouds import Clouds
-from hardneg.experiments.data.images import as_rgb, picture
+from hardneg.experiments.data.images import picture
 from hardneg.experiments.data.inputs import Preview
-from hardneg.experiments.data.views import View, names_files
+from hardneg.experiments.data.pixels import open_rgb
+from hardneg.experiments.data.views import View
 from hardneg.experiments.mining.source import Source
 from hardneg.models.extras import require
 
@@ -36,13 +37,13 @@ def described(source: Source, view: View, row: int) -> dict[str, Any]:
     content, preview = cells.get(view.side, ""), None
     if view.decoded and view.side not in manifest:
         preview = source.inputs.preview(view.items([row], source.inputs)[0], view.side)
-    elif content and names_files(manifest[[row]], view.side):  # type: ignore[index]
-        content = str(Path(manifest.source).absolute().parent / content.replace("\\", "/"))
+    elif content and view.holds_paths:
+        content = view.paths[view.index[row]]
         try:
             preview = _file(Path(content))
         except Exception as error:  # decoders raise every kind
             raise manifest.error(row, f"cannot read {content}: {error}") from error
-    item = {"id": cells["id"], "content": content, "row": cells}
+    item = {"id": cells["id"], "content": content, "row": cells, "is_file": bool(content) and view.holds_paths}
     if preview is None or isinstance(preview.content, str):
         return item | {"text": preview.content if preview else content}
     return item | {"uri": f"data:{preview.media_type};base64,{base64.b64encode(preview.content).decode()}"}
@@ -59,6 +60,5 @@ def _file(path: Path) -> Preview | None:
     if suffix in CLOUDS:
         return Clouds().preview(Clouds().read(str(path), "query"), "query")
     if suffix in Image.registered_extensions():
-        with Image.open(path) as image:
-            return picture(as_rgb(ImageOps.exif_transpose(image)), (SIDE, SIDE))
+        return picture(open_rgb(path), (SIDE, SIDE))
     return Preview(path.read_text("utf-8-sig")[:5000]) if suffix in (".txt", ".md") else None

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import pandas as pd
+
 from hardneg.experiments.audit import items
 from hardneg.experiments.audit.folder import Audit
 from hardneg.experiments.data.verdicts import PAIR
@@ -33,7 +35,8 @@ def ask(audit: Audit, name: str, function: Callable[[items.Item, items.Item], An
                         f"{name} answered {answer!r} for the pair {ids}. "
                         "A judge returns positive, negative or unknown; or True, False or None."
                     )
-                audit.write_lines([[*ids, verdict, name, "model", ""]])
+                line = dict(zip(PAIR, ids, strict=True)) | {"verdict": verdict, "reviewer": name, "role": "model"}
+                audit.write_lines(pd.DataFrame([line]))
                 count += 1
             progress("judging", number, len(audit.content["pairs"]))
     return count

@@ -1,16 +1,19 @@
 """Writes a new audit's files."""
 
 import hashlib
+import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from hardneg.experiments.audit import draw, items
 from hardneg.experiments.audit.folder import DISPUTES, FORMAT, LEDGER, PAGE, RECORD, REPORT, RESULT, SHEET, Audit
 from hardneg.experiments.data import verdicts, writing
-from hardneg.experiments.data.tables import read_table
-from hardneg.experiments.data.verdicts import FIELDS, PAIR
+from hardneg.experiments.data.dataset import Dataset
+from hardneg.experiments.data.verdict_rows import HASHES, hashes_of
+from hardneg.experiments.data.verdicts import FIELDS, PAIR, SETTLED
 from hardneg.experiments.data.views import Progress
 from hardneg.experiments.mining.record import Record
 from hardneg.experiments.report import page
@@ -34,15 +37,12 @@ def start(
     columns += [
         name.lower() for name in [family or "family"] if (family or name in manifest) and len(manifest.column(name))
     ]
-    earlier = pd.DataFrame(columns=FIELDS, dtype=str)
-    if record.order.verdicts:
-        path = Path(record.order.verdicts)
-        earlier = verdicts.read_lines(path, read_table(path, FIELDS, may_be_empty=True))
-        earlier = verdicts.with_known_ids(earlier, path, manifest.table["id"], manifest.source)
+    earlier = _earlier_verdicts(record, source.data)
 
     chosen, slices = draw.draw(problem, mined, budget, share, seed), source.data.slices(None)
     identity = hashlib.sha256(chosen.to_csv().encode() + record.content["pairs_sha256"].encode()).hexdigest()[:8]
     pairs = []
+    ends = list(zip(HASHES, ("anchor", "candidate"), strict=True))
     for number, pair in enumerate(chosen.to_dict("records"), 1):
         anchor, candidate, views = pair["anchor"], pair["candidate"], source.data.views
         shown = {"anchor": (views[0], anchor), "candidate": (views[-1], candidate)}
@@ -53,6 +53,7 @@ def start(
                 name: None if pd.isna(pair.get(name)) else pair[name]
                 for name in ("drawn", "hardness", "score", "positive_score")
             }
+            | {name: hashes_of(source.data, shown[end][0], np.array([shown[end][1]]))[0] for name, end in ends}
             | {"signs": [sign for sign in draw.SIGNS if pair.get(sign) is True]}
             | {"slices": {name: manifest.table[name].iloc[anchor] for name in slices}}
             | {"items": {name: items.described(source, *where) for name, where in shown.items()}}
@@ -72,16 +73,33 @@ def start(
     }
     with storage.locked():
         storage.write(PAGE, review_page(identity, pairs, "person"))
-        writing.write_table(folder / SHEET, [_sheet(pairs)])
+        writing.write_table(folder / SHEET, [_sheet(pairs, folder)])
         (audit := Audit(storage, content)).append(earlier)
         storage.write(RECORD, to_json(content))  # last, so that no audit ever lacks the earlier verdicts
     return audit
 
 
+def _earlier_verdicts(record: Record, data: Dataset) -> pd.DataFrame:
+    """The lines of the file that the mining was given, and the verdicts that it had from a run."""
+    two_views = data.references is not None
+    lines = pd.DataFrame(columns=FIELDS, dtype=str)
+    if record.order.verdicts not in (None, "none"):
+        lines = verdicts.lines_for(Path(str(record.order.verdicts)), data)
+    used = pd.DataFrame(record.content["verdicts"], columns=SETTLED, dtype=str)
+    in_the_file = pd.MultiIndex.from_frame(verdicts.unordered(lines, two_views)[PAIR])
+    inherited = used[~pd.MultiIndex.from_frame(used[PAIR]).isin(in_the_file)].assign(reviewer="the run", role="person")
+    lines = pd.concat([lines, inherited.reindex(columns=FIELDS, fill_value="")], ignore_index=True)
+    ids = pd.Index(data.manifest.table["id"])
+    for name, hashed, view in zip(PAIR, HASHES, (data.views[0], data.views[-1]), strict=True):
+        rows = ids.get_indexer(pd.Index(lines[name]))
+        lines[hashed] = np.where(rows >= 0, hashes_of(data, view, rows), lines[hashed])
+    return lines.astype(str)
+
+
 def review_page(identity: str, pairs: list[dict[str, Any]], role: str) -> bytes:
     """It shows neither scores nor why a pair was drawn, so that reviewers judge blind."""
     shown = [
-        {"pair": pair["pair"]}
+        {"pair": pair["pair"], "hashes": [pair.get(name, "") for name in HASHES]}
         | {name: {k: v for k, v in item.items() if k in ("id", "text", "uri")} for name, item in pair["items"].items()}
         for pair in pairs
     ]
@@ -92,9 +110,14 @@ def review_page(identity: str, pairs: list[dict[str, Any]], role: str) -> bytes:
     )
 
 
-def _sheet(pairs: list[dict[str, Any]]) -> dict[str, list[str]]:
+def _sheet(pairs: list[dict[str, Any]], folder: Path) -> dict[str, list[str]]:
+    """Its paths start from its own folder, so that they tell reviewers nothing of this machine."""
+
+    def cell(item: dict[str, Any]) -> str:
+        return os.path.relpath(item["content"], folder) if item.get("is_file") else item.get("content", "")
+
     columns = {name: [pair[name] for pair in pairs] for name in ("pair", *PAIR)}
     for end in ("anchor", "match", "candidate"):
-        if any(cells := [pair["items"].get(end, {}).get("content", "") for pair in pairs]):
+        if any(cells := [cell(pair["items"].get(end, {})) for pair in pairs]):
             columns[end] = cells
     return columns | {"verdict": [""] * len(pairs), "reviewer": [""] * len(pairs)}

@@ -11,6 +11,7 @@ from scipy import signal
 
 from hardneg.experiments.data.images import Images, Pixels, picture
 from hardneg.experiments.data.inputs import Inputs, Preview, Seeds, Side
+from hardneg.experiments.data.pixels import Bits
 from hardneg.miners import InputError
 from hardneg.models.extras import require
 
@@ -26,6 +27,7 @@ class AudioVisual(Inputs):
         rate: sound is mixed to mono and resampled to this.
         seconds: shorter clips are repeated, and longer ones cut.
         window, hop: of the spectrogram, in samples.
+        bits: as for pictures.
     """
 
     size: Pixels = 224
@@ -34,6 +36,7 @@ class AudioVisual(Inputs):
     seconds: Annotated[float, Field(gt=0, le=3600)] = 10
     window: PositiveInt = 512
     hop: PositiveInt = 238
+    bits: Bits = "auto"
 
     modality = "audio-visual"
 
@@ -43,7 +46,7 @@ class AudioVisual(Inputs):
 
     @property
     def frames(self) -> Images:
-        return Images(self.size, shift=round(self.size * 0.05))
+        return Images(self.size, shift=round(self.size * 0.05), bits=self.bits)
 
     def read(self, cell: str, side: Side) -> np.ndarray:
         if side == "query":

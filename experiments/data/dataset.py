@@ -2,14 +2,14 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hardneg.experiments.data import built_in, splits
+from hardneg.experiments.data import built_in, meanings, splits
 from hardneg.experiments.data.inputs import SIDES, Inputs
 from hardneg.experiments.data.manifest import COLUMNS, POSITIONS, Manifest
+from hardneg.experiments.data.manifest_file import read_manifest
 from hardneg.experiments.data.views import Progress, View, quiet, read_view, view_of
 from hardneg.experiments.recipe import Data
 from hardneg.miners import InputError, Relations
@@ -33,8 +33,10 @@ class Dataset:
         progress: Progress = quiet,
         strict: bool = True,
         usual_columns: dict[str, str] | None = None,
+        spell: meanings.Spelling = meanings.as_recipe_key,
+        items_only: bool = False,
     ) -> Dataset:
-        """Unless `strict`, leaks and empty cells are let through. `usual_columns` are mapped where they exist."""
+        """Unless `strict`, leaks and empty cells are let through. The rest is as for `read_manifest`."""
         if not settings.manifest:
             raise InputError("This recipe needs your data: add data.manifest=TABLE.csv.")
         if "://" in settings.manifest:
@@ -44,7 +46,7 @@ class Dataset:
             views = [view_of(side, column, inputs) for side, column in zip(SIDES, arrays, strict=False)]
             return cls(Manifest.checked(settings.manifest, table), views[0], views[1] if views[1:] else None)
 
-        manifest = Manifest.read(Path(settings.manifest), settings.columns, usual_columns)
+        manifest = read_manifest(settings, spell, usual_columns, items_only, is_text=not inputs.files)
         two_views = "reference" in manifest
         manifest.column("reference" if two_views and not strict else "query")
         if strict:

@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from hardneg.models.text import Prompted
+
 Side = Literal["query", "reference"]
 SIDES: tuple[Side, Side] = ("query", "reference")
 
@@ -31,6 +33,10 @@ class Inputs:
     modality: str | None = None
     files = True  # whether cells are paths. If so, `read` returns an array
 
+    def fitted_to(self, encoder: type, settings: dict[str, Any]) -> Inputs:
+        """These inputs as an `encoder` with these `settings` expects them."""
+        return self
+
     def read(self, cell: str, side: Side) -> Any:
         """One item, from an absolute path or from the cell's own text."""
         raise NotImplementedError(f"{type(self).__name__} must define read().")
@@ -50,10 +56,15 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Texts(Inputs):
-    """Cells that are text. The prompts go before them, for models such as E5 that expect `query: `."""
+    """Cells that are text.
 
-    query_prompt: str = ""
-    reference_prompt: str = ""
+    Args:
+        query_prompt: Goes before each query, as `query: ` does for E5. By default, the model's own.
+        reference_prompt: The same, for references.
+    """
+
+    query_prompt: str | None = None
+    reference_prompt: str | None = None
 
     modality = "text"
     files = False
@@ -62,7 +73,10 @@ class Texts(Inputs):
         return cell
 
     def collate(self, items: Sequence[str], side: Side) -> list[str]:
-        return [(self.query_prompt if side == "query" else self.reference_prompt) + text for text in items]
+        prompt = self.query_prompt if side == "query" else self.reference_prompt
+        batch = Prompted((prompt or "") + text for text in items)
+        batch.prompt = prompt
+        return batch
 
     def preview(self, item: str, side: Side) -> Preview:
         return Preview(item)

@@ -6,12 +6,14 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
+from hardneg.experiments.data import place_groups
 from hardneg.experiments.data.manifest import Manifest
 from hardneg.experiments.recipe import Data
-from hardneg.miners import InputError, Places
+from hardneg.miners import InputError
+from hardneg.miners.relations import SAME_PLACE, default_negative_beyond
 
 UNUSED = "unused"  # the buffer around held-out places
-BLOCKS = 64  # places are held out in about this many blocks
+MANY_REFERENCES = 100  # fewer files than this are a catalogue, which every split shares
 
 
 def held_out_unit(manifest: Manifest, settings: Data) -> str:
@@ -47,6 +49,12 @@ def refuse_leaks(manifest: Manifest, settings: Data, setting: str = "data.holdou
             )
 
 
+def copies_to_keep_together(settings: Data, queries: np.ndarray, references: np.ndarray, files: bool) -> np.ndarray:
+    """Return the contents whose rows stay in one split when no label, place or column is held out."""
+    by_reference = files and settings.holdout.lower() == "auto" and len(np.unique(references)) >= MANY_REFERENCES
+    return references if by_reference else queries
+
+
 def with_splits(manifest: Manifest, settings: Data, alike: np.ndarray) -> Manifest:
     """Take a missing `val` or `test` from the training rows. With no held-out unit, `alike` rows stay together."""
     split = manifest.column("split").copy() if "split" in manifest else np.full(len(manifest), "train", object)
@@ -57,21 +65,24 @@ def with_splits(manifest: Manifest, settings: Data, alike: np.ndarray) -> Manife
     shares = {name: share for name, share in shares.items() if not (split == name).any()}
     if not shares:
         return manifest
+    buffer = default_negative_beyond(settings.positive_within, settings.negative_beyond)
     if manifest.places is not None and _by_place(manifest, unit):
-        groups = _blocks(manifest.places[rows])
+        groups = place_groups.blocks(manifest.places[rows], settings.positive_within or SAME_PLACE)
     else:
         keys = alike[rows] if unit == "none" else manifest.column(unit)[rows]
         groups = np.where(keys == "", len(rows) + np.arange(len(rows)), pd.factorize(keys)[0])
-    fewest = 2 if unit in ("label", "none") else 1  # with one identity in a split, every answer would be right
+    # With one identity in a split, every answer would be right.
+    fewest = 2 if unit in ("label", "none") or _by_place(manifest, unit) else 1
     if (count := len(np.unique(groups))) < fewest * (len(shares) + 1):
         raise InputError(
             f"Cannot hold out {' and '.join(shares)}: the training rows of {manifest.source} have only "
             f"{count} distinct {'items' if unit == 'none' else f'values of {unit}'}. Add more, or set data.holdout."
         )
-    split[rows] = deal(groups, shares, np.random.default_rng(settings.split_seed), fewest)
+    fit = ~_oversize(groups, min(shares.values()), fewest * (len(shares) + 1))
+    split[rows[fit]] = deal(groups[fit], shares, np.random.default_rng(settings.split_seed), fewest)
     for near, kept in combinations(("train", "val", "test"), 2) if _by_place(manifest, unit) else ():
         rows = np.flatnonzero(split == near)
-        radius = max(settings.positive_within, (settings.negative_beyond or 0) * (near == "train"))
+        radius = max(settings.positive_within, buffer * (near == "train"))
         split[rows[twins(manifest, unit, rows, np.flatnonzero(split == kept), radius) >= 0]] = UNUSED
     for name in ("train", "val"):
         if not (split == name).any():
@@ -88,6 +99,16 @@ def deal(groups: np.ndarray, shares: dict[str, float], rng: np.random.Generator,
         count = min(max(count, fewest), len(order) - fewest * (len(shares) - at))
         split[order[:count]], order = name, order[count:]
     return split[member]
+
+
+def _oversize(groups: np.ndarray, share: float, needed: int) -> np.ndarray:
+    """Which rows are in a group that would fill most of a held-out split by itself. Those stay in training."""
+    _, member, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    usual = max(np.median(sizes), np.sort(sizes)[needed - 1])
+    fits = np.ones(len(sizes), bool)
+    while (too_large := fits & (sizes > max(share * sizes[fits].sum() / 2, 3 * usual))).any():
+        fits &= ~too_large
+    return ~fits[member]
 
 
 def _by_place(manifest: Manifest, unit: str) -> bool:
@@ -110,19 +131,3 @@ def twins(manifest: Manifest, unit: str, rows: np.ndarray, others: np.ndarray, r
         here, closest = here[found < tree.n], others[members[found[found < tree.n]]]
         owners[here] = np.where(places.metres(rows[here], closest) <= radius, closest, -1)
     return owners
-
-
-def _blocks(places: Places) -> np.ndarray:
-    """Compact groups of rows, made by halving each site along its longest side."""
-    groups = np.arange(len(places))
-    pending = [rows for rows, _ in places.trees()]
-    while pending:
-        rows = pending.pop()
-        points = places.points[rows]
-        side = points[:, np.ptp(points, axis=0).argmax()]
-        if len(rows) <= len(places) / BLOCKS or np.ptp(side) == 0:
-            groups[rows] = rows[0]
-        else:
-            lower = (side <= np.median(side)) & (side < side.max())
-            pending += [rows[lower], rows[~lower]]
-    return groups

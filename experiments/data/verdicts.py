@@ -1,29 +1,60 @@
 """Reviewers' verdicts on pairs, kept by id."""
 
-from collections.abc import Collection
 from pathlib import Path
 
 import pandas as pd
 
+from hardneg import __version__
+from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.manifest import Manifest
 from hardneg.experiments.data.tables import read_table
+from hardneg.experiments.data.verdict_rows import HASHES, PAIR, content_hashes, following_contents, with_restored_ids
 from hardneg.experiments.data.writing import unescaped
 from hardneg.miners import InputError, Relation
+from hardneg.miners.codes import fold
 from hardneg.miners.errors import choices
 
-PAIR = ["anchor_id", "candidate_id"]
-FIELDS = [*PAIR, "verdict", "reviewer", "role", "audit"]
+FORMAT = 2  # of verdicts.csv. Format 1 ends at `audit`
+FIELDS = [*PAIR, "verdict", "reviewer", "role", "audit", *HASHES, "answered_at", "alias", "hardneg_format"]
+SETTLED = [*PAIR, "verdict"]
 KEYS = {"p": "positive", "n": "negative", "u": "unknown"}  # as on the review page
 WORDS = {"verdict": ["positive", "negative", "unknown"], "role": ["model", "person", "adjudicator"]}
 CORPUS = "corpus:"  # begins the id of a candidate that is no row of the manifest
 
 
-def read_verdicts(path: Path, manifest: Manifest, two_views: bool) -> pd.DataFrame:
-    """One verdict for each pair that the file names."""
-    lines = read_lines(path, read_table(path, FIELDS, may_be_empty=True))
+def read_verdicts(path: Path, data: Dataset) -> pd.DataFrame:
+    """Return one verdict for each pair that the file names, with the hashes of its items where they are known."""
+    return deciding(lines_for(path, data), data.references is not None)[[*SETTLED, *HASHES]]
+
+
+def lines_for(path: Path, data: Dataset) -> pd.DataFrame:
+    """Return a file's lines, with the ids that their items have in `data`. Lines on rows that are gone do no harm.
+
+    Raises:
+        InputError: If the file is bad, or is about none of these rows.
+    """
+    manifest = data.manifest
+    given = read_lines(path, read_table(path, FIELDS, may_be_empty=True))
     if not manifest.has_ids:
         raise InputError(f"Verdicts are kept by id, so {manifest.source} needs an id column.")
-    return settled(with_known_ids(lines, path, manifest.table["id"], manifest.source), two_views)
+    ids = manifest.table["id"]
+    lines = following_contents(with_restored_ids(given, ids, path), data)
+    if len(given) and not any(lines[name].isin(ids).any() for name in PAIR):
+        _refuse(
+            given, given["verdict"] != "", path, f"{manifest.source} has no row of this pair, or of any other here."
+        )
+    return lines
+
+
+def of_run(verdicts: pd.DataFrame | None, splits: pd.DataFrame, holds_paths: bool) -> pd.DataFrame | None:
+    """Return a run's verdicts for use on other tables. An item without a hash gets that of its row's query."""
+    if verdicts is None:
+        return None
+    hashes = pd.Series(content_hashes("query", holds_paths, splits["content"].to_numpy()), splits["id"], str)
+    verdicts = verdicts.reindex(columns=[*SETTLED, *HASHES], fill_value="").astype(str)
+    for name, hashed in zip(PAIR, HASHES, strict=True):
+        verdicts[hashed] = verdicts[hashed].mask(verdicts[hashed] == "", verdicts[name].map(hashes).fillna(""))
+    return verdicts
 
 
 def read_lines(path: Path, table: pd.DataFrame) -> pd.DataFrame:
@@ -32,6 +63,9 @@ def read_lines(path: Path, table: pd.DataFrame) -> pd.DataFrame:
         if name not in table:
             raise InputError(f"{path} has no column {name!r}. {choices(name, table.columns)}")
     table = table.reindex(columns=FIELDS, fill_value="").astype(str)
+    table.attrs = {}
+    if (newest := pd.to_numeric(table["hardneg_format"], errors="coerce").max()) > FORMAT:
+        raise InputError(f"{path} has format {newest:g}, and hardneg {__version__} reads up to {FORMAT}. Upgrade it.")
     table = table.assign(
         verdict=table["verdict"].str.lower().replace(KEYS), role=table["role"].str.lower().replace("", "person")
     )
@@ -43,32 +77,28 @@ def read_lines(path: Path, table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(reviewer=unescaped(table["reviewer"]))
 
 
-def with_known_ids(lines: pd.DataFrame, path: Path, ids: Collection[str], source: str) -> pd.DataFrame:
-    """Takes off the apostrophe that kept an id from running as a formula.
-
-    An audit has checked the ids of the lines that it wrote, so their rows may since have left the manifest.
-    """
-    for name in PAIR:
-        plain = unescaped(lines[name])
-        lines = lines.assign(**{name: plain.where(plain.isin(ids), lines[name])})
-        known = lines[name].isin(ids) | lines[name].str.startswith(CORPUS)
-        if "audit" in lines and known.any():
-            known |= lines["audit"] != ""
-        _refuse(lines, ~known, path, f"{source} has no row with this {name}.")
-    return lines
-
-
 def unordered(table: pd.DataFrame, two_views: bool) -> pd.DataFrame:
     """With one view, a pair is the same either way round."""
-    first, second = (table[name] for name in PAIR)
-    keep = (first <= second) | two_views
-    return table.assign(anchor_id=first.where(keep, second), candidate_id=second.where(keep, first))
+    keep = (table[PAIR[0]] <= table[PAIR[1]]) | two_views
+    turned = {}
+    for first, second in (PAIR, HASHES):
+        if first in table:
+            turned[first] = table[first].where(keep, table[second])
+            turned[second] = table[second].where(keep, table[first])
+    return table.assign(**turned)
+
+
+def with_one_name_each(lines: pd.DataFrame) -> pd.DataFrame:
+    """`Ann` and `ann` are one reviewer, and so is the `alias` under which she exported before she gave a name."""
+    names = lines["reviewer"].map(fold).astype(str)
+    named = lines["alias"] != ""
+    names = names.replace(dict(zip(lines["alias"][named], names[named], strict=True)))
+    return lines.assign(reviewer=names.mask(lines["role"] == "adjudicator", ""))
 
 
 def latest(lines: pd.DataFrame, two_views: bool) -> pd.DataFrame:
     """A reviewer's last line on a pair counts, and only the last adjudicator's."""
-    lines = unordered(lines, two_views)
-    lines = lines.assign(reviewer=lines["reviewer"].mask(lines["role"] == "adjudicator", ""))
+    lines = with_one_name_each(unordered(lines, two_views))
     return lines.drop_duplicates([*PAIR, "role", "reviewer"], keep="last")
 
 
@@ -81,10 +111,6 @@ def deciding(lines: pd.DataFrame, two_views: bool) -> pd.DataFrame:
     return table.assign(verdict=table["verdict"].where(agreed, "unknown")).drop_duplicates(PAIR)
 
 
-def settled(lines: pd.DataFrame, two_views: bool) -> pd.DataFrame:
-    return deciding(lines, two_views)[[*PAIR, "verdict"]]
-
-
 def by_row(verdicts: pd.DataFrame, manifest: Manifest) -> dict[tuple[int, int], Relation]:
     """Those verdicts whose rows are both in `manifest`."""
     ids = pd.Index(manifest.table["id"])
@@ -94,6 +120,17 @@ def by_row(verdicts: pd.DataFrame, manifest: Manifest) -> dict[tuple[int, int], 
         for anchor, candidate, verdict in zip(anchors, candidates, verdicts["verdict"], strict=True)
         if anchor >= 0 and candidate >= 0
     }
+
+
+def how_many_apply(verdicts: pd.DataFrame, rows: Manifest) -> str:
+    """A sentence that says how many of the verdicts are about the training `rows`."""
+    used = len(by_row(verdicts, rows))
+    return f"{used:,} of {len(verdicts):,} reviewed pairs are among the training rows, and are applied."
+
+
+def as_list(verdicts: pd.DataFrame | None) -> list[list[str]]:
+    """Each pair's two ids and its verdict, in order."""
+    return [] if verdicts is None else sorted(verdicts[SETTLED].to_numpy().tolist())
 
 
 def _refuse(lines: pd.DataFrame, bad: pd.Series, path: Path, problem: str) -> None:

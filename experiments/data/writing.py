@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,6 +18,7 @@ from hardneg.experiments.storage import replacing
 from hardneg.miners.errors import InputError, choices
 
 FORMULA = r"'*(?:[=+@\t\r]|-(?![\d.e-]+$))"  # a cell that a spreadsheet would run, or one that looks escaped
+LIST_ITEM = r"(?s)(?:[-+] |-\d[\d.,]* +[^\W\d])(?!.*(?:\w\(|\|.*!))"  # prose, with no function call or link in it
 SHEETS = {".csv": ",", ".tsv": "\t"}
 SUFFIXES = (*SHEETS, ".jsonl", ".parquet")
 
@@ -34,6 +36,12 @@ def formulas(cells: pd.Series) -> pd.Series:
     return found
 
 
+def harmful(cells: pd.Series) -> pd.Series:
+    """Which cells must not reach a spreadsheet as they are. A line such as `- two eggs` does nothing there."""
+    found = formulas(cells)
+    return found & ~cells.isin([cell for cell in cells[found] if re.match(LIST_ITEM, cell)])
+
+
 def escaped(cells: pd.Series) -> pd.Series:
     """With an apostrophe before each cell that a spreadsheet would run."""
     return cells.mask(found, "'" + cells) if (found := formulas(cells)).any() else cells
@@ -45,14 +53,20 @@ def unescaped(cells: pd.Series) -> pd.Series:
 
 def write_table(path: Path, blocks: Iterable[dict[str, Any]]) -> int:
     """Write blocks of columns as one table, whole or not at all, and count its rows. Sheets are `escaped`."""
+    with replacing(path) as scratch:
+        return write_into(scratch, path, blocks)
+
+
+def write_into(scratch: Path, path: Path, blocks: Iterable[dict[str, Any]], escape: bool = True) -> int:
+    """Write the table that is to become `path`, and count its rows. Without `escape`, no cell may be `harmful`."""
     suffix, rows = suffix_of(path), 0
-    with replacing(path) as scratch, ExitStack() as stack:
+    with ExitStack() as stack:
         file: Any = stack.enter_context(scratch.open("wb"))
         if path.suffix.lower() == ".gz":
             file = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))
         parquet = None
         for number, columns in enumerate(blocks):
-            table = pyarrow.table({name: _column(cells, suffix in SHEETS) for name, cells in columns.items()})
+            table = pyarrow.table({name: _column(cells, suffix in SHEETS, escape) for name, cells in columns.items()})
             rows += len(table)
             if suffix == ".parquet":
                 parquet = parquet or stack.enter_context(pyarrow.parquet.ParquetWriter(file, table.schema))
@@ -64,10 +78,10 @@ def write_table(path: Path, blocks: Iterable[dict[str, Any]]) -> int:
     return rows
 
 
-def _column(cells: Any, for_sheet: bool) -> Any:
+def _column(cells: Any, for_sheet: bool, escape: bool) -> Any:
     column = pyarrow.array(cells, from_pandas=True)
     if for_sheet and (pyarrow.types.is_string(column.type) or pyarrow.types.is_large_string(column.type)):
-        return pyarrow.array(escaped(column.to_pandas()))
+        return pyarrow.array(escaped(column.to_pandas())) if escape else column.cast(pyarrow.large_string())
     return column
 
 

@@ -54,9 +54,19 @@ class Evaluator:
     def score(self, data: Dataset, split: str, embed: Embed) -> Scores:
         raise NotImplementedError(f"{type(self).__name__} must define score().")
 
+    def gallery_size(self, data: Dataset, split: str) -> int | None:
+        """How many items a query of this split is ranked among, or None if nothing is ranked."""
+        return None
+
     def illustrate(self, rows: Dataset, inputs: Inputs, embed: Embed) -> list[Figure]:
         """Pictures of the test rows, for the report."""
         return []
+
+
+def gallery_sizes(evaluator: Evaluator, data: Dataset) -> dict[str, int]:
+    """The size of each held-out split's gallery. A score among few items says little."""
+    sizes = {split: evaluator.gallery_size(data, split) for split in ("val", "test") if len(data.split(split))}
+    return {split: size for split, size in sizes.items() if size is not None}
 
 
 def measure(

@@ -56,6 +56,9 @@ class Candidates(Evaluator):
                 "Lower near, popular or random."
             )
 
+    def gallery_size(self, data: Dataset, split: str) -> int:
+        return Mix(self.near, self.popular, self.random).size
+
     def lists(self, data: Dataset, split: str) -> dict[str, Lists]:
         """The lists for `questions(data, split)`, under "", and those of any other mixes under their metrics' names."""
         if split not in self._frozen:
@@ -76,7 +79,9 @@ class Candidates(Evaluator):
         if not self._made:
             vectors = question_vectors(data.manifest.column("query"), self.words)
             answers = [_plain(answer) for answer in data.manifest.column("reference")]
-            self._made.append(Distractors(vectors, answers, data.relations(), questions(data, "train")))
+            self._made.append(
+                Distractors(vectors, answers, data.relations(negative_beyond=0), questions(data, "train"))
+            )
         return self._made[0]
 
     def score(self, data: Dataset, split: str, embed: Embed) -> Scores:

@@ -122,6 +122,6 @@ def _match_rates(rows: Dataset, embed: Embed) -> Scores:
     rates = []
     for clips, maps, sounds in _embedded(rows, embed):
         peaks = torch.einsum("ihwd,jd->ijhw", maps, sounds).amax(dim=(2, 3)).cpu().numpy()
-        rivals = clips.relations().among(range(len(clips))) == NEGATIVE
+        rivals = clips.relations(negative_beyond=0).among(range(len(clips))) == NEGATIVE
         rates.append((rivals & (peaks < peaks.diagonal()[:, None])).sum(axis=1) / np.maximum(rivals.sum(axis=1), 1))
     return Scores(np.arange(len(rows)), {"match_rate": np.concatenate(rates)})

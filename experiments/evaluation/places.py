@@ -38,6 +38,10 @@ class Places(Evaluator):
                 f"Hold out more (data.{split}_share), or whole places: name a column of their ids in data.holdout."
             )
 
+    def gallery_size(self, data: Dataset, split: str) -> int:
+        """That of the smallest run that is searched."""
+        return min((len(database) for _, database in _run_pairs(data.split(split))), default=0)
+
     def score(self, data: Dataset, split: str, embed: Embed) -> Scores:
         rows, found = data.split(split), []
         ranker, table = Ranker(rows, self.match_within), embed(rows)

@@ -45,7 +45,7 @@ class Ranker:
 
     def _ranks_near_the_top(self, table: Embeddings, queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
         """The ranks that a search for the best few settles, and 0 for the other queries."""
-        search = Index(table.references[gallery], table.metric).search
+        search = Index(table.references[gallery], table.metric, allow_zeros=True).search
         right, found = comparable(table.references[gallery], table), []
         reach = right.norm(dim=1).max()
         for block in np.array_split(queries, 1 + len(queries) // 8192):

@@ -35,6 +35,9 @@ class Retrieval(Evaluator):
                 "reference, several shared labels, or positions and evaluator.match_within."
             )
 
+    def gallery_size(self, data: Dataset, split: str) -> int:
+        return len(_queries_and_gallery(data.split(split))[1])
+
     def score(self, data: Dataset, split: str, embed: Embed) -> Scores:
         queries, gallery = _queries_and_gallery(rows := data.split(split))
         ranker, table = Ranker(rows, self.match_within), embed(rows)

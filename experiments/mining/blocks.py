@@ -13,7 +13,7 @@ import numpy as np
 from hardneg import __version__
 from hardneg.experiments.data.views import Progress
 from hardneg.experiments.mining.problem import Problem
-from hardneg.experiments.mining.vectors import Spread
+from hardneg.experiments.mining.spread import Spread
 from hardneg.experiments.storage import replacing
 from hardneg.miners.offline.blocks import Anchors, Block, Mined, Miner, gallery_for
 from hardneg.miners.offline.settling import settle
@@ -66,7 +66,9 @@ class Blocks:
     def estimates(self, mined: Mined) -> dict[str, float | None]:
         """From a sample: the median rank of the kept pairs among all candidates, and an approximate index's recall."""
         rng, (selection, gallery, references, metric, index) = np.random.default_rng(0), self.arguments
-        exact = self.miner if index == "exact" else Miner(selection, gallery, references, metric)
+        exact = (
+            self.miner if index == "exact" else Miner(selection, gallery, references, metric, device=self.miner.device)
+        )
         kept, found = np.flatnonzero(mined.negatives >= 0), dict[str, float | None](median_unfiltered_rank=None)
         if len(kept):
             at, place = np.divmod(rng.choice(kept, min(len(kept), SAMPLE), replace=False), selection.negatives)

@@ -3,20 +3,25 @@
 import os
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 from hardneg.experiments.data import built_in
-from hardneg.experiments.mining import formats, layouts
+from hardneg.experiments.mining import formats
+from hardneg.experiments.recipe import Data, Precision
 from hardneg.miners import Metric, Selection
 from hardneg.miners.errors import InputError, refuse_unknown
 from hardneg.miners.search import Method
 
+INPUTS = ("manifest", "pairs", "triplet", "n-tuple", "labeled-pair", "labeled-list", "flag-embedding")
 PATHS = ("manifest", "queries", "references", "corpus", "corpus_vectors", "verdicts", "model")
 
 
 @dataclass(frozen=True)
 class Order:
-    """None leaves a setting to the run that made the vectors, if there is one. docs/mine.md explains each."""
+    """None leaves a setting to the run that made the vectors, if there is one. docs/mine.md explains each.
+
+    The last three settings have no option. They are off in records of format 1, which then rebuild as they were.
+    """
 
     manifest: str
     selection: Selection
@@ -37,10 +42,20 @@ class Order:
     index: Method = "exact"
     format: str = "pairs"
     scores: bool = False
+    labels: str | None = None
+    na_labels: str | None = None
+    held_out: Literal["leave-out", "mine", "mine-if-split"] = "leave-out"  # the rows that the run held out
+    precision: Precision | None = None
+    trust_remote_code: bool = False
+    checks_input: bool = True  # whether tables and vectors that could be misread are refused
+    corpus_titles: bool = True
+    as_published: bool = True
 
     def __post_init__(self) -> None:
         named = {"metric": get_args(Metric), "index": get_args(Method), "format": formats.WRITERS}
-        for name, known in (named | {"input_format": layouts.INPUTS}).items():
+        named |= {name: get_args(Data.model_fields[name].annotation) for name in ("labels", "na_labels")}
+        named |= {"precision": get_args(Precision)}
+        for name, known in (named | {"input_format": INPUTS}).items():
             if (value := getattr(self, name)) is not None:
                 refuse_unknown(f"--{name.replace('_', '-')}", value, known)
         if bool(self.model) == bool(self.queries):
@@ -49,6 +64,8 @@ class Order:
             raise InputError("--model makes all the vectors, so leave out --references and --corpus-vectors.")
         if self.queries and (self.query_prompt or self.document_prompt):
             raise InputError("Prompts need --model: the vectors in --queries are already made.")
+        if self.queries and (self.precision or self.trust_remote_code):
+            raise InputError("--precision and --trust-remote-code need --model.")
         if self.queries and bool(self.corpus) != bool(self.corpus_vectors):
             raise InputError("With --queries, --corpus and --corpus-vectors go together.")
         for name in ("positive_within", "negative_beyond"):
@@ -73,6 +90,8 @@ class Order:
         if selection.method == "semi-hard" and chosen.get("margin") is not None:
             raise InputError("--method semi-hard takes --band, and no --margin.")
         rest = {name: value for name, value in given.items() if name not in chosen}
+        if rest.pop("include_held_out", False):
+            rest["held_out"] = "mine"
         rest |= {"manifest": manifest, "selection": selection, "columns": columns}
         rest |= {name: str(Path(rest[name]).expanduser()) for name in PATHS if rest.get(name, "")[:2] == "~/"}
         return cls(**rest)

@@ -18,11 +18,11 @@ from hardneg.experiments.mining.order import PATHS, Order
 from hardneg.experiments.mining.problem import Problem
 from hardneg.experiments.mining.source import Source
 from hardneg.experiments.runs import to_json
-from hardneg.experiments.storage import Storage, redacted
+from hardneg.experiments.storage import Storage, redacted, replacing_together
 from hardneg.miners import InputError
 from hardneg.miners.offline.blocks import FILTERS, REASONS, Mined
 
-WRITING = "writing"  # an empty file among the blocks, once the output is being written
+WRITING = "writing"  # a file among the blocks while the output takes its place. It holds the order
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,8 @@ class Output:
             )
         if self.path.resolve() in [Path(path).resolve() for name in PATHS if (path := getattr(order, name))]:
             raise InputError(f"{self.path} is one of the inputs. Choose another --out.")
-        if not (self.work / WRITING).exists():  # or the files are this job's own, from just before a kill
+        marker = self.work / WRITING
+        if not (marker.exists() and marker.read_text() == repr(order)):  # or a kill left this job's own files
             names = [self.beside(suffix).name for suffix in ("", record.SUFFIX, record.PAIRS)]
             Storage(self.path.parent).refuse_to_replace(names, overwrite)
         with Storage(self.work).locked():
@@ -68,33 +69,49 @@ class Output:
                 )
             if writing.suffix_of(self.path) in writing.SHEETS:
                 problem = f"a spreadsheet would run its {view.side} as a formula. Write .jsonl or .parquet."
-                manifest[rows].refuse(writing.formulas(manifest.table[view.side].iloc[rows]), problem)
+                manifest[rows].refuse(writing.harmful(manifest.table[view.side].iloc[rows]), problem)
 
     def write(self, problem: Problem, blocks: Blocks, mined: Mined) -> dict[str, Any]:
-        """The record goes last, and marks the output as finished."""
-        order, source, estimates = problem.order, problem.source, blocks.estimates(mined)
+        """Write the output, its pairs and its record, all or none, and return the record."""
+        order, source = problem.order, problem.source
         table, names, blank = source.data.manifest.table, source.converted.names, pd.Series([], dtype=str)
         result = formats.Result(
             *(source.anchors, blocks.positives, blocks.anchors.positive_scores, mined.negatives, mined.scores),
             *(table["id"], table.get("query", blank), table.get(source.data.views[-1].side, blank)),
             *(problem.relations.contents.queries, names, table.filter(["prompt", "type"])),
         )
-        (self.work / WRITING).touch()
-        self.beside(record.PAIRS).unlink(missing_ok=True)
         scores = order.scores or (source.converted.had_scores and order.format == "flag-embedding")
-        rows, pairs = writing.write_table(self.path, result.tables(order.format, scores)), self.path
-        if order.format != "pairs":
-            writing.write_table(pairs := self.beside(record.PAIRS), result.tables("pairs", False))
+        paths = [self.path, *([] if order.format == "pairs" else [self.beside(record.PAIRS)])]
 
+        def begin_replacing() -> None:
+            (self.work / WRITING).write_text(repr(self.order))
+            for suffix in (record.SUFFIX, record.PAIRS):
+                self.beside(suffix).unlink(missing_ok=True)
+
+        with replacing_together([*paths, self.beside(record.SUFFIX)], begin_replacing) as scratches:
+            tables = result.tables(order.format, scores)
+            rows = writing.write_into(scratches[0], self.path, tables, escape=order.format == "pairs")
+            if order.format != "pairs":
+                writing.write_into(scratches[1], paths[1], result.tables("pairs", False))
+            content = self._record(problem, blocks, mined, result, rows)
+            content["sha256"] = record.file_hash(scratches[0])
+            content["pairs_sha256"] = record.file_hash(scratches[-2])
+            scratches[-1].write_bytes(to_json(content))
+        return content
+
+    def _record(
+        self, problem: Problem, blocks: Blocks, mined: Mined, result: formats.Result, rows: int
+    ) -> dict[str, Any]:
+        order, source = problem.order, problem.source
+        table = source.data.manifest.table
+        ids_in_a_sheet = order.format == "pairs" and writing.suffix_of(self.path) in writing.SHEETS
         missing, ids = (mined.negatives < 0).sum(axis=1), table["id"].iloc[source.anchors]
         saved = order.saved(self.path.parent)
-        content = {
+        return {
             "format": record.FORMAT,
             "hardneg": __version__,
             "order": saved | ({"model": redacted(saved["model"])} if isinstance(saved["model"], str) else {}),
             "hashes": problem.hashes,
-            "sha256": record.file_hash(self.path),
-            "pairs_sha256": record.file_hash(pairs),
             "counts": {
                 "anchors": len(source.anchors),
                 "candidates": len(blocks.gallery),
@@ -104,10 +121,10 @@ class Output:
                 "copies": len(source.candidates) - len(blocks.gallery),
                 "without_a_positive": int((blocks.positives < 0).sum()),
                 "not_in_the_format": int((result.usable("pairs") & ~result.usable(order.format)).sum()),
-                "escaped_ids": int(writing.formulas(table["id"]).sum()) * (writing.suffix_of(pairs) in writing.SHEETS),
+                "escaped_ids": int(writing.formulas(table["id"]).sum()) * ids_in_a_sheet,
             },
             "removed": dict(zip(FILTERS, mined.removed.tolist(), strict=True)),
-            **estimates,
+            **blocks.estimates(mined),
             "shortfalls": {
                 REASONS[code]: dict(
                     zip(ids[mined.reasons == code], missing[mined.reasons == code].tolist(), strict=True)
@@ -116,5 +133,3 @@ class Output:
             },
             "verdicts": [] if problem.verdicts is None else problem.verdicts.to_numpy().tolist(),
         }
-        Storage(self.path.parent).write(self.beside(record.SUFFIX).name, to_json(content))
-        return content

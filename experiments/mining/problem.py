@@ -8,19 +8,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hardneg.experiments import trained
+from hardneg.experiments import embedding, trained
 from hardneg.experiments.data.dataset import Dataset
-from hardneg.experiments.data.verdicts import by_row, read_verdicts
+from hardneg.experiments.data.verdict_rows import PAIR, following_contents
+from hardneg.experiments.data.verdicts import SETTLED, by_row, of_run, read_verdicts, unordered
 from hardneg.experiments.data.views import Progress
 from hardneg.experiments.mining import vectors
+from hardneg.experiments.mining.given import given_vectors
 from hardneg.experiments.mining.order import Order
 from hardneg.experiments.mining.run_splits import RunSplits
 from hardneg.experiments.mining.source import Source
+from hardneg.experiments.mining.spread import Spread
 from hardneg.experiments.recipe import Data
 from hardneg.experiments.runs import Run
+from hardneg.experiments.training.model import Model
 from hardneg.miners import NEGATIVE, Embeddings, InputError, Relation, Relations
 
 CACHE = "hardneg-cache"  # beside the output
+INHERITED = ("holdout", "positive_within", "negative_beyond", "labels", "na_labels")  # from the run, unless given
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Problem:
     table: Embeddings
     verdicts: pd.DataFrame | None
     hashes: dict[str, str]
+    model: Model | None
 
     @classmethod
     def load(
@@ -40,45 +46,75 @@ class Problem:
         order: Order,
         folder: Path,
         progress: Progress,
-        spread: vectors.Spread = vectors.in_process,
+        spread: Spread | None = None,
         verdicts: pd.DataFrame | None = None,
         check: Callable[[Source], None] = lambda _: None,
     ) -> Problem:
         """Settled `verdicts` stand in for the order's file. `check` may refuse the rows before they are embedded."""
-        made = vectors.provenance(order.queries) if order.queries else {}
-        model = trained.load_model(order.model, order.query_prompt, order.document_prompt) if order.model else None
+        made = embedding.record_beside(order.queries) if order.queries else {}
         run = trained.run_at(order.model) if order.model else None
-        own = run.recipe().data if run else Data(**made.get("data", {}))
-        given: dict[str, Any] = {
-            name: getattr(order, name) for name in ("holdout", "positive_within", "negative_beyond")
-        }
-        settings = own.model_copy(
-            update={k: v for k, v in given.items() if v is not None} | {"manifest": order.manifest}
-        )
+        model = _model(order)
+        settings = _settings(order, run.recipe().data if run else Data(**made.get("data", {})))
         source = Source.load(order, settings, model.inputs if model else None, progress, _run_splits(run, made))
         data = source.data
         if data.manifest.places is None and (order.positive_within or order.negative_beyond):
             raise InputError(f"A radius is given, but {order.manifest} has no positions.")
         if data.manifest.places is None:  # a run's radii then mean nothing
             settings = settings.model_copy(update={"positive_within": 0, "negative_beyond": None})
-        if order.verdicts and verdicts is None:
-            verdicts = read_verdicts(Path(order.verdicts), data.manifest, data.references is not None)
-        rules = {name: getattr(settings, name) for name in ("positive_within", "negative_beyond")}
+        if verdicts is None:
+            verdicts = _verdicts(order, _inherited_verdicts(run, model, made), data)
         relations = data.relations(
-            verdicts=None if verdicts is None else _over_copies(by_row(verdicts, data.manifest), data), **rules
+            verdicts=None if verdicts is None else _over_copies(by_row(verdicts, data.manifest), data),
+            positive_within=settings.positive_within,
+            negative_beyond=settings.negative_beyond,
         )
         check(source)
 
+        metric = order.metric or (model.objective.metric if model else made.get("metric", "cosine"))
+        order = replace(order, metric=metric, **{name: getattr(settings, name) for name in INHERITED})
         hashes = {"data": data.digest(source.inputs)}
         if model:
+            spread = spread or Spread()
+            if model.recipe.hardware.precision == "auto":
+                model.precision = spread.best_precision()
+            order = replace(order, precision=model.precision)
             views = vectors.embedded(source, model, folder / CACHE, spread, progress)
-            hashes["model"] = vectors.fingerprint(model)
         else:
-            views = vectors.given(source, [f for f in (order.queries, order.references) if f], order.corpus_vectors)
-            hashes["vectors"] = views[0].digest(data, source.anchors) + views[-1].digest(data, source.candidates)
-        metric = order.metric or (model.objective.metric if model else made.get("metric", "cosine"))
-        order = replace(order, metric=metric, **{name: getattr(settings, name) for name in given})
-        return cls(order, source, relations, Embeddings(views[0], views[-1], metric), verdicts, hashes)
+            views = given_vectors(source, order)
+        digest = views[0].digest(data, source.anchors, metric) + views[-1].digest(data, source.candidates, metric)
+        hashes |= {"model": vectors.fingerprint(model)} if model else {"vectors": digest}
+        return cls(order, source, relations, Embeddings(views[0], views[-1], metric), verdicts, hashes, model)
+
+
+def _model(order: Order) -> Model | None:
+    if not order.model:
+        return None
+    options = order.query_prompt, order.document_prompt, order.precision, order.trust_remote_code, order.as_published
+    return trained.load_model(trained.ModelChoice(order.model, *options))
+
+
+def _settings(order: Order, of_the_run: Data) -> Data:
+    given = {name: value for name in INHERITED if (value := getattr(order, name)) is not None}
+    if "positive_within" in given and given["positive_within"] > (of_the_run.negative_beyond or 0):
+        of_the_run = of_the_run.model_copy(update={"negative_beyond": None})
+    return trained.settings_for(of_the_run, given | {"manifest": order.manifest})
+
+
+def _inherited_verdicts(run: Run | None, model: Model | None, made: dict[str, Any]) -> pd.DataFrame | None:
+    """Those of the run that is the model, or that `made` the given vectors."""
+    if run and model:
+        return of_run(run.verdicts(), run.splits(), model.inputs.files)
+    return pd.DataFrame(made["verdicts"], dtype=str) if made.get("verdicts") else None
+
+
+def _verdicts(order: Order, inherited: pd.DataFrame | None, data: Dataset) -> pd.DataFrame | None:
+    """The file's verdicts, and the run's on any other pairs."""
+    if order.verdicts == "none":
+        return None
+    found = [] if inherited is None else [unordered(following_contents(inherited, data), data.references is not None)]
+    if order.verdicts:
+        found.append(read_verdicts(Path(order.verdicts), data))
+    return pd.concat(found).drop_duplicates(PAIR, keep="last")[SETTLED] if found else None
 
 
 def _run_splits(run: Run | None, made: dict[str, Any]) -> RunSplits | None:

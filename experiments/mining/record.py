@@ -7,7 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from hardneg.experiments.data.verdicts import PAIR
+from hardneg.experiments import migrations
+from hardneg.experiments.data.verdicts import SETTLED
 from hardneg.experiments.data.views import Progress
 from hardneg.experiments.mining.order import Order
 from hardneg.experiments.mining.problem import Problem
@@ -15,7 +16,7 @@ from hardneg.experiments.runs import read_json
 from hardneg.experiments.storage import Storage
 from hardneg.miners import InputError
 
-FORMAT = 1
+FORMAT = 2
 SUFFIX, PAIRS = ".record.json", ".pairs.parquet"
 
 
@@ -38,7 +39,8 @@ class Record:
             raise InputError(f"There is no {path}. hardneg mine writes it beside its output.")
         content = read_json(Storage(path.parent), path.name, FORMAT)
         try:
-            return cls(path, content, Order.restored(content["order"], path.parent))
+            order = migrations.mining_order(content["order"], content["format"])
+            return cls(path, content, Order.restored(order, path.parent))
         except (KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged, or is not a record of hardneg mine.") from error
 
@@ -47,10 +49,14 @@ class Record:
 
         `options` are those of `Problem.load`.
         """
-        verdicts = pd.DataFrame(self.content["verdicts"], columns=[*PAIR, "verdict"], dtype=str)
+        verdicts = pd.DataFrame(self.content["verdicts"], columns=SETTLED, dtype=str)
         problem = Problem.load(self.order, self.path.parent, progress, verdicts=verdicts, **options)
+        hashes = problem.hashes
+        if (model := problem.model) and self.content["format"] == 1:
+            old = migrations.model_hash_of_format_1(model.recipe.encoder, model.inputs, model.towers)
+            hashes = hashes | {"model": old}
         for name, then in self.content["hashes"].items():
-            if problem.hashes.get(name) != then:
+            if hashes.get(name) != then:
                 raise InputError(f"The {name} that {self.path} names changed after the mining. Mine again.")
         return problem
 

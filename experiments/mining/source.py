@@ -8,17 +8,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hardneg.experiments.data import splits
+from hardneg.experiments.data import meanings, splits
 from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.images import Images
 from hardneg.experiments.data.inputs import SIDES, Inputs, Texts
-from hardneg.experiments.data.manifest import COLUMNS, Manifest
+from hardneg.experiments.data.manifest import COLUMNS, COMMON_NAMES, Manifest
 from hardneg.experiments.data.tables import read_table
 from hardneg.experiments.data.verdicts import CORPUS
 from hardneg.experiments.data.views import ABSENT, Progress, names_files, read_view
 from hardneg.experiments.mining import layouts
 from hardneg.experiments.mining.order import Order
 from hardneg.experiments.mining.run_splits import RunSplits
+from hardneg.experiments.mining.vector_files import mapped
 from hardneg.experiments.recipe import Data
 from hardneg.miners import InputError
 
@@ -30,6 +31,11 @@ class Undecoded(Inputs):
 
     def read(self, cell: str, side: Any) -> Any:
         return None
+
+
+def inputs_for_given(manifest: Manifest, side: str) -> Inputs:
+    """How to read a column whose vectors are given."""
+    return Undecoded() if names_files(manifest, side) else Texts()
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Source:
     ) -> Source:
         """Without `inputs` the vectors are given, and the order says whether there are two views.
 
-        `run` is the one behind the vectors, if any. A table without splits takes the run's.
+        `run` is the one behind the vectors, if any. The rows that it held out take no part, unless the order says so.
         """
         unsplit = False
         if order.built_in:
@@ -60,38 +66,66 @@ class Source:
             data = replace(data, references=None) if order.queries and not order.references else data
             converted, own = layouts.Converted(data.manifest.table, np.arange(len(data)), len(data), []), len(data)
         else:
-            table = read_table(Path(order.manifest), COLUMNS, order.columns, settings.columns, layouts.NAMES)
-            converted = layouts.convert(table, order.manifest, order.input_format)
-            manifest = Manifest.checked(order.manifest, converted.table)
+            converted = layouts.convert(_read(order, settings), order, settings)
+            table = meanings.with_missing_labels(
+                converted.table, order.manifest, settings.na_labels, meanings.as_option
+            )
+            absent = meanings.absent_columns(settings.columns | order.columns)
+            manifest = Manifest.checked(order.manifest, table, absent)
             splits.refuse_leaks(manifest, settings, "--holdout")
             sides = SIDES[: 2 if order.references or (order.model and "reference" in manifest) else 1]
             if order.model and "query" not in manifest:
                 raise InputError(f"{order.manifest} has no column 'query'. Name yours with --column query=NAME.")
-            inputs = inputs or (Undecoded() if names_files(manifest, sides[-1]) else Texts())
+            inputs = inputs or inputs_for_given(manifest, sides[-1])
             own, unsplit = len(manifest), "split" not in manifest
-            manifest = _extended(manifest, order, converted.spare if order.model else [], sides[-1], inputs.files)
-            kinds = [inputs if order.model else Undecoded() if names_files(manifest, s) else Texts() for s in sides]
+            spare = converted.spare if order.model else []
+            manifest = _extended(manifest, order, spare, sides[-1], inputs.files, settings.na_labels)
+            kinds = [inputs if order.model else inputs_for_given(manifest, side) for side in sides]
             views = [read_view(manifest, side, kind, progress) for side, kind in zip(sides, kinds, strict=True)]
             data = Dataset(manifest, views[0], views[1] if views[1:] else None)
-        if run and unsplit:
-            data = data.with_columns(split=np.where(run.holds_out(data, own, settings), "test", "train"))
-        source = cls(data, inputs, converted, own, *_roles(data, own, settings))
         if run and not unsplit:
-            run.refuse_seen(data, source.held_out & (np.arange(len(data)) < own), settings, inputs.files)
-        return source
+            held_out = _roles(data, own, settings)[2]
+            run.refuse_seen(data, held_out & (np.arange(len(data)) < own), settings, inputs.files)
+        if run and order.held_out != "mine" and (unsplit or order.held_out == "leave-out"):
+            split = data.manifest.table.get("split", "train")
+            leave_out = run.holds_out(data, own, settings) & (split == "train")
+            data = data.with_columns(split=np.where(leave_out, "test", split))
+        return cls(data, inputs, converted, own, *_roles(data, own, settings))
 
 
-def _extended(manifest: Manifest, order: Order, spare: list[str], side: str, files: bool) -> Manifest:
+def _read(order: Order, settings: Data) -> pd.DataFrame:
+    """In a table of one column, a blank line is a row if `embed` gave it a vector."""
+    names = (*layouts.NAMES, *COMMON_NAMES)
+    table = read_table(Path(order.manifest), COLUMNS, order.columns, settings.columns, names, keep_blank_cells=True)
+    return _as_embedded(table, order.queries)
+
+
+def _as_embedded(table: pd.DataFrame, vectors: str | None) -> pd.DataFrame:
+    blank = (table == "").all(axis=1)
+    if blank.any() and not (vectors and len(mapped(Path(vectors))) == len(table)):
+        return table[~blank].reset_index(drop=True)
+    return table
+
+
+def _extended(manifest: Manifest, order: Order, spare: list[str], side: str, files: bool, na_labels: str) -> Manifest:
     """The manifest with further candidates. A column that they lack says nothing about them."""
     parts = [pd.DataFrame({"id": _content_ids(pd.Series(spare), f"{CORPUS}listed-"), side: spare})] if spare else []
     if order.corpus:
         path = Path(order.corpus)
-        table = read_table(path, COLUMNS, other_names=[*DOCUMENTS, "_id"])
-        corpus = Manifest.checked(order.corpus, table.rename(columns={} if "id" in table else {"_id": "id"}))
+        table = read_table(path, COLUMNS, other_names=[*DOCUMENTS, "_id"], keep_blank_cells=True)
+        table = _as_embedded(table, order.corpus_vectors)
+        name = next((name for name in DOCUMENTS if name in table), None)
+        if order.checks_input and name:
+            meanings.refuse_lists(table, [name], order.corpus, None)
+        table = meanings.with_missing_labels(table, order.corpus, na_labels, meanings.as_option)
+        corpus = Manifest.checked(order.corpus, table.rename(columns={} if "id" in table else {"_id": "id"}), COLUMNS)
         table = corpus.table
-        if name := next((name for name in DOCUMENTS if name in table), None):
+        if name:
             table = table if corpus.has_ids else table.assign(id=_content_ids(table[name], ""))
-            cells = table[name].map(lambda cell: cell and str(path.absolute().parent / cell)) if files else table[name]
+            if files:
+                cells = table[name].map(lambda cell: cell and str(path.absolute().parent / cell))
+            else:
+                cells = meanings.titled(table, name) if order.corpus_titles else table[name]
             table = table.drop(columns=list(SIDES), errors="ignore").assign(**{side: cells})
         elif side in manifest:
             raise InputError(f"{path} needs its items in a column named one of {', '.join(DOCUMENTS)}.")
@@ -107,7 +141,7 @@ def _extended(manifest: Manifest, order: Order, spare: list[str], side: str, fil
             neutral |= dict.fromkeys(["lat", "lon", "easting", "northing"], "0") | {"site": CORPUS}
         parts[at] = part.assign(**{k: v for k, v in neutral.items() if k not in part}).assign(role="gallery")
     table = pd.concat([own, *(part.reindex(columns=own.columns, fill_value="") for part in parts)], ignore_index=True)
-    return replace(Manifest.checked(manifest.source, table), has_ids=manifest.has_ids)
+    return replace(Manifest.checked(manifest.source, table, COLUMNS), has_ids=manifest.has_ids)
 
 
 def _content_ids(cells: pd.Series, prefix: str) -> pd.Series:

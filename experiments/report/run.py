@@ -33,7 +33,7 @@ def conclude(
     job: Job, outcome: dict[str, Any], before_the_end: Callable[[dict[str, Any]], None] = lambda _: None
 ) -> dict[str, Any]:
     """Write the report of what the loop returned, and then the result, which marks the run as finished."""
-    result: dict[str, Any] = {"format": runs.FORMAT} | outcome
+    result: dict[str, Any] = {"format": runs.RESULT_FORMAT} | outcome
     job.run.storage.write(runs.REPORT, render(job, result.pop("figures"), result))
     before_the_end(result)
     job.run.storage.write(runs.RESULT, runs.to_json(result))
@@ -67,6 +67,7 @@ def render(job: Job, figures: list[Figure], result: dict[str, Any]) -> bytes:
         recipe=job.recipe,
         settings=to_yaml(job.recipe),
         counts=job.counts(),
+        galleries=job.galleries(),
         result=result,
         charts=charts,
         examples=examples,

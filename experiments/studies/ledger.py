@@ -5,15 +5,19 @@ from hashlib import sha256
 from typing import Any, Literal
 from uuid import uuid4
 
+from hardneg.experiments import migrations
+from hardneg.experiments.data.verdicts import as_list
+from hardneg.experiments.data.views import Progress
 from hardneg.experiments.job import Job
 from hardneg.experiments.overrides import FREE_ON_RESUME, Layer
+from hardneg.experiments.recipe import Recipe
 from hardneg.experiments.runs import REPORT, RESULT, Run, read_json, to_json
 from hardneg.experiments.storage import Storage
 from hardneg.miners import InputError
 
-FORMAT = 1  # of study.json, and of the result.json beside it
+FORMAT = 2  # of study.json
+RESULT_FORMAT = 1  # of the result.json beside it
 LEDGER, TRIALS, BEST, TABLE = "study.json", "trials", "best.yaml", "trials.csv"
-MAY_LACK = {"planner.index": "exact"}  # keys that a stored definition need not have, and what it then means
 
 
 @dataclass
@@ -41,6 +45,21 @@ class Ledger:
     metric: str = ""
     trials: list[Trial] = field(default_factory=list)
     impossible: list[dict[str, Any]] = field(default_factory=list)
+    format: int = FORMAT
+
+    @staticmethod
+    def stored_format(storage: Storage) -> int | None:
+        """The format of the study in this folder, if there is one."""
+        return read_json(storage, LEDGER, FORMAT)["format"] if LEDGER in storage.names() else None
+
+    @staticmethod
+    def base_job(storage: Storage, recipe: Recipe, progress: Progress) -> Job:
+        """The job that every trial varies. Once a study has begun, its splits are those of its first trial."""
+        job = Job.prepare(recipe, Run(storage.inside(TRIALS)), progress)
+        first = Run(storage.inside(f"{TRIALS}/001"))
+        if first.resumable and first.record["data_hash"] == job.digest:
+            return job.with_splits(first.splits()["split"].to_numpy(object))
+        return job
 
     @classmethod
     def open(cls, storage: Storage, job: Job, definition: dict[str, Any]) -> Ledger:
@@ -49,15 +68,16 @@ class Ledger:
         recipe = {key: value for key, value in recipe.items() if f"space.{key}" not in definition}
         definition = definition | recipe | {"data.hash": job.digest}
         if job.verdicts is not None:
-            settled = sorted(job.verdicts.to_numpy().tolist())
-            definition["data.verdicts.hash"] = sha256(to_json(settled)).hexdigest()[:16]
+            definition["data.verdicts.hash"] = sha256(to_json(as_list(job.verdicts))).hexdigest()[:16]
         if LEDGER not in (names := storage.names()):
             if taken := {TRIALS, BEST, TABLE, REPORT, RESULT} & set(names):
                 raise InputError(f"{storage} already holds {', '.join(sorted(taken))}. Choose another --out.")
             return cls(storage, definition)
         stored = read_json(storage, LEDGER, FORMAT)
+        stored["definition"] = migrations.study_definition(stored["definition"], stored["format"])
         for key, value in definition.items():
-            if (before := (MAY_LACK | stored["definition"]).get(key)) != value:
+            before = stored["definition"].get(key, migrations.value_in_study(key, value, stored["format"]))
+            if before != value:
                 raise InputError(
                     f"{storage} was started with {key}={before}, but this has {key}={value}. "
                     "Choose another --out, or repeat the first command."
@@ -65,14 +85,14 @@ class Ledger:
         if dropped := [key for key in stored["definition"] if key not in definition]:
             raise InputError(f"{storage} was started with {dropped[0]}, which this lacks. Choose another --out.")
         trials = [Trial(**trial) for trial in stored["trials"]]
-        return cls(storage, definition, stored["id"], stored["metric"], trials, stored["impossible"])
+        return cls(storage, definition, stored["id"], stored["metric"], trials, stored["impossible"], stored["format"])
 
     @property
     def finished(self) -> bool:
         return RESULT in self.storage.names()
 
     def result(self) -> dict[str, Any]:
-        return read_json(self.storage, RESULT, FORMAT)
+        return read_json(self.storage, RESULT, RESULT_FORMAT)
 
     def add(self, settings: Layer) -> Trial:
         self.trials.append(Trial(len(self.trials) + 1, settings))
@@ -82,6 +102,6 @@ class Ledger:
         return Run(self.storage.inside(f"{TRIALS}/{trial.number:03d}"))
 
     def save(self) -> None:
-        content = {"format": FORMAT} | vars(self) | {"trials": [asdict(trial) for trial in self.trials]}
+        content = {"format": self.format} | vars(self) | {"trials": [asdict(trial) for trial in self.trials]}
         del content["storage"]
         self.storage.write(LEDGER, to_json(content))

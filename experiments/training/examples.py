@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from hardneg.miners import NEGATIVE, Metric, nearest
+from hardneg.miners import NEGATIVE, Index, Metric
 
 ROWS, NEGATIVES = 6, 5
 
@@ -27,7 +27,7 @@ class Examples:
             if not (queries.isfinite().all() and references.isfinite().all()):
                 return  # the loop will name the step
             query = queries[at].reshape(-1, queries.shape[-1]).mean(dim=0, keepdim=True)  # a map's mean stands for it
-            hardest = nearest(query, references[negative], NEGATIVES, metric)[1][0]
+            hardest = Index(references[negative], metric, allow_zeros=True).search(query, NEGATIVES).indices[0]
             self.found[row] = rows[negative.cpu().numpy()][hardest.cpu().numpy()].tolist()
 
     def added_to(self, kept: list[dict[str, Any]], epoch: int, stage: str) -> list[dict[str, Any]]:

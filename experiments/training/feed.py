@@ -2,44 +2,47 @@
 
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch import Tensor
 
 from hardneg.experiments.recipe import Hardware
 
+MOST_THREADS = 8  # by default
+
 
 def feed(load: Callable[[int], Any], steps: int, hardware: Hardware, device: torch.device) -> Iterator[Any]:
-    """Yield `load(step)` for each step. For a GPU, loader processes work ahead, into pinned memory."""
+    """Yield `load(step)` for each step, with its tensors on `device`.
+
+    For a GPU, threads load ahead into pinned memory. They share the data with no copy, need no file descriptors,
+    and run side by side while Pillow and numpy work.
+    """
     on_gpu = device.type == "cuda"
-    workers = hardware.loader_workers
-    if workers is None:
-        workers = min(8, (hardware.cpus_per_worker or os.cpu_count() or 1) - 1) if on_gpu else 0
-    batches: Any = map(load, range(steps))
-    if workers or on_gpu:
-        processes = (
-            {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
-        )  # they share the data
-        batches = DataLoader(_Steps(load, steps), None, pin_memory=on_gpu, **processes)  # type: ignore[arg-type]
-    return (_moved(batch, device) for batch in batches)
+    threads = hardware.loader_workers
+    if threads is None:
+        threads = min(MOST_THREADS, (hardware.cpus_per_worker or os.cpu_count() or 1) - 1) if on_gpu else 0
+
+    def prepared(step: int) -> Any:
+        batch = load(step)
+        if not on_gpu:
+            return batch
+        with torch.cuda.device(device):  # a new thread would otherwise open the first GPU
+            return _each_tensor(batch, Tensor.pin_memory)
+
+    with ThreadPoolExecutor(max(1, threads)) as pool:
+        batches = pool.map(prepared, range(steps), buffersize=2 * threads) if threads else map(prepared, range(steps))
+        for batch in batches:
+            yield _each_tensor(batch, lambda tensor: tensor.to(device, non_blocking=True))
 
 
-class _Steps(Dataset[Any]):
-    def __init__(self, load: Callable[[int], Any], steps: int) -> None:
-        self.load, self.steps = load, steps
-
-    def __len__(self) -> int:
-        return self.steps
-
-    def __getitem__(self, step: int) -> Any:
-        return self.load(step)
-
-
-def _moved(value: Any, device: torch.device) -> Any:
+def _each_tensor(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
     if isinstance(value, dict):
-        return {key: _moved(item, device) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_moved(item, device) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value.to(device, non_blocking=True) if isinstance(value, torch.Tensor) else value
+        return {key: _each_tensor(item, change) for key, item in value.items()}
+    if not isinstance(value, list | tuple) or all(isinstance(item, str) for item in value):
+        return value
+    items = [_each_tensor(item, change) for item in value]
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

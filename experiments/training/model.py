@@ -12,6 +12,7 @@ from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.inputs import Inputs
 from hardneg.experiments.data.views import Progress, View, quiet
 from hardneg.experiments.recipe import Hardware, Recipe
+from hardneg.experiments.training import precision
 from hardneg.experiments.training.feed import feed
 from hardneg.miners import Embeddings, InputError
 from hardneg.miners.peers import Peers
@@ -31,7 +32,10 @@ class Model(nn.Module):
         self.inputs: Inputs = recipe.build("inputs")
         self.towers = Towers(partial(recipe.build, "encoder"), recipe.shared_encoder)
         self.objective: Objective = recipe.build("objective")
-        self.precision = _precision(recipe.hardware.precision, peers.device)
+        self.objective.checks_input = False  # the loop checks, without waiting for the GPU in each step
+        self.precision = recipe.hardware.precision
+        if self.precision == "auto":
+            self.precision = precision.shared_by(peers.everyones(precision.best_for(peers.device)))
         self.to(peers.device)
 
     def forward(self, queries: Any, references: Any, relations: Tensor) -> tuple[Loss, list[Tensor]]:
@@ -121,7 +125,8 @@ class Model(nn.Module):
         return output
 
     def _encode(self, queries: Any, references: Any) -> list[Tensor | None]:
-        with torch.autocast(self.peers.device.type, self.precision, enabled=self.precision is not None):
+        dtype = precision.AUTOCAST.get(self.precision)
+        with torch.autocast(self.peers.device.type, dtype, enabled=dtype is not None):
             return [None if part is None else part.float() for part in self.towers(queries, references)]
 
 
@@ -133,9 +138,3 @@ def refuse_nan(vectors: Tensor, data: Dataset, rows: np.ndarray, side: str, when
             f"the embedding of its {side} holds NaN or infinity{when}. "
             "Check the encoder and this input, or lower optimizer.lr.",
         )
-
-
-def _precision(asked: str, device: torch.device) -> torch.dtype | None:
-    if asked == "auto" and device.type == "cuda":
-        asked = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(asked)

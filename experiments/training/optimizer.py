@@ -1,12 +1,15 @@
 """The optimiser, its schedule, and loss scaling for fp16."""
 
 import math
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hardneg.experiments import recipe
 from hardneg.experiments.training.model import Model
+
+NORMS = ("Norm", "Norm1d", "Norm2d", "Norm3d")  # how the names of normalising layers end
 
 
 def rate_at(settings: recipe.Optimizer, start: float, end: float) -> float:
@@ -18,16 +21,28 @@ def rate_at(settings: recipe.Optimizer, start: float, end: float) -> float:
     return settings.lr * (0.1 if settings.decay == "step" and start >= settings.step_at else 1)
 
 
+def decayed_weights(encoders: nn.Module) -> set[nn.Parameter]:
+    """The matrices and kernels. Decay would pull biases, norms' gains and learned scalars to a meaningless zero."""
+    layers = [layer for layer in encoders.modules() if not type(layer).__name__.endswith(NORMS)]
+    return {weight for layer in layers for weight in layer.parameters(recurse=False) if weight.ndim > 1}
+
+
 class Optimizer:
     def __init__(self, model: Model, settings: recipe.Optimizer) -> None:
         self.settings, self.parameters = settings, [p for p in model.parameters() if p.requires_grad]
         kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
-        self.inner = kind(self.parameters, settings.lr, weight_decay=settings.weight_decay, fused=True)
-        self.scaler = torch.amp.GradScaler(model.peers.device.type, enabled=model.precision == torch.float16)
+        decayed = set(self.parameters) if settings.weight_decay_on == "all" else decayed_weights(model.towers)
+        groups: list[dict[str, Any]] = [
+            {"params": [weight for weight in self.parameters if weight in decayed]},
+            {"params": [weight for weight in self.parameters if weight not in decayed], "weight_decay": 0.0},
+        ]
+        self.inner = kind(groups, settings.lr, weight_decay=settings.weight_decay, fused=True)
+        self.scaler = torch.amp.GradScaler(model.peers.device.type, enabled=model.precision == "fp16")
 
     def step(self, loss: Tensor, rate: float, teaches: Tensor) -> None:
         """A batch that teaches nothing moves no weight, not even by momentum or decay. Only fp16 waits to know."""
-        self.inner.param_groups[0]["lr"] = rate
+        for group in self.inner.param_groups:
+            group["lr"] = rate
         self.inner.zero_grad()
         self.scaler.scale(loss).backward()
         if not self.scaler.is_enabled():

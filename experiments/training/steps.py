@@ -1,6 +1,5 @@
 """One epoch's steps."""
 
-import warnings
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +18,6 @@ from hardneg.experiments.training.memory import Memory
 from hardneg.experiments.training.model import Model, refuse_nan
 from hardneg.experiments.training.optimizer import Optimizer, rate_at
 from hardneg.miners import Epoch, InputError
-from hardneg.models import CollapseWarning
 
 DROPOUT, AUGMENTATION, MINING = 1, 2, 3  # an epoch's streams of random numbers
 CHECK_EVERY = 32  # steps. Looking at a number waits for the GPU
@@ -44,8 +42,7 @@ class Steps:
         torch.manual_seed(int(_seeds(epoch, DROPOUT, model.peers.rank)[0]))
         model.objective.generator.manual_seed(int(_seeds(epoch, MINING)[0]))
         for step, (rows, (queries, references, relations)) in enumerate(zip(batches, loaded, strict=True)):
-            with warnings.catch_warnings(action="ignore", category=CollapseWarning):  # the epoch's record has it
-                loss, embeddings = self.synchronised(queries, references, relations)
+            loss, embeddings = self.synchronised(queries, references, relations)
             unchecked[step] = torch.cat(
                 [loss.value.detach()[None], *(v.detach().flatten(1).sum(1) for v in embeddings)]
             )

@@ -57,7 +57,8 @@ def _capped(miner: Miner, anchors: Anchors, lists: Mined) -> Mined:
         at = at[more[at] & (left > 0) & (room[own[at]] > 0) & (columns[:, -1] >= 0)]
         if not len(at) or not len(free := np.flatnonzero(room[identities[:-1]] > 0)):
             break
-        block, others = anchors.block(at), Neighbours(miner.gallery[free], miner.references[free], miner.metric)
+        block = anchors.block(at)
+        others = Neighbours(miner.gallery[free], miner.references[free], miner.metric, miner.index, miner.device)
         found = others.search(*block[:2], selection.depth, floors[at], ceilings[at], miner.gallery.rows_of(kept[at]))
         columns, scores = np.append(free, -1)[found[0].columns], found[0].scores
     return Mined(kept, values, reasons, removed)

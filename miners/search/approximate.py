@@ -25,12 +25,18 @@ class Approximate(Index):
     """
 
     def __init__(
-        self, references: Any, metric: Metric = "cosine", groups: Any = None, method: str = "ivf", effort: float = 1
+        self,
+        references: Any,
+        metric: Metric = "cosine",
+        groups: Any = None,
+        method: str = "ivf",
+        effort: float = 1,
+        allow_zeros: bool = False,
     ) -> None:
         import faiss
 
         refuse_unknown("method", method, ("ivf", "hnsw"))
-        super().__init__(references, metric, groups, "cpu")
+        super().__init__(references, metric, groups, "cpu", allow_zeros)
         assert self._whole
         self.references, self.effort, self.method = self._whole.references, effort, method
         self.centre = self.references.centre() * (metric == "euclidean")
@@ -84,10 +90,11 @@ class Approximate(Index):
 
 
 def build_index(references: Any, metric: Metric, groups: Any, method: Method, device: Any = None) -> Index:
+    """The miners' index. It allows vectors of zeros, which a model in training may give for a while."""
     refuse_unknown("index", method, get_args(Method))
     if method == "exact" or len(references) < FEWEST:
-        return Index(references, metric, groups, device)
-    return Approximate(references, metric, groups, method)
+        return Index(references, metric, groups, device, allow_zeros=True)
+    return Approximate(references, metric, groups, method, allow_zeros=True)
 
 
 def sampled_recall(count: int, search: Callable[[np.ndarray], Iterable[np.ndarray]], rng: np.random.Generator) -> float:

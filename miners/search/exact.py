@@ -14,7 +14,7 @@ from hardneg.miners.errors import InputError, refuse_unknown
 from hardneg.miners.search.dense import Dense
 from hardneg.miners.search.frame import Frame
 from hardneg.miners.search.tiles import Tiles
-from hardneg.miners.search.vectors import TIE, Candidates, Metric, Vectors, as_matrix, sort_keys
+from hardneg.miners.search.vectors import TIE, Candidates, Metric, Vectors, as_matrix, refuse_zero_vectors, sort_keys
 from hardneg.miners.warmth import Warmth
 
 FEW = 48  # queries, for which rounding the references costs more than it saves
@@ -50,8 +50,7 @@ def nearest(queries: Any, references: Any, k: int, metric: Metric = "cosine", ce
         references: an [N, D] tensor or array. It may be memory-mapped. If the queries are on a GPU and it is
             not, it is streamed through the GPU in parts that fit.
         k: how many to return. If N is smaller, N are returned.
-        metric: `cosine`, `dot`, or `euclidean`, whose scores are negated distances. A vector of zeros has
-            cosine 0 with everything.
+        metric: `cosine`, `dot`, or `euclidean`, whose scores are negated distances.
         ceiling: the highest score to return, for all queries or for each. Minus infinity and -1 fill a short list.
 
     Returns:
@@ -59,7 +58,8 @@ def nearest(queries: Any, references: Any, k: int, metric: Metric = "cosine", ce
         order is that of float64 scores, to 12 digits. They are tensors if an input is one, else arrays.
 
     Raises:
-        InputError: for NaN or infinity, unequal widths, k below 1, or an unknown metric.
+        InputError: for NaN or infinity, a vector of zeros under the cosine, unequal widths, k below 1, or an
+            unknown metric.
 
     >>> scores, indices = nearest([[1.0, 0.0]], [[0.0, 1.0], [3.0, 4.0], [2.0, 0.0]], k=2)
     >>> indices.tolist()
@@ -80,6 +80,7 @@ class Index:
         references, metric: as for `nearest`.
         groups: a whole number for each reference. A query never finds one of its own group.
         device: where to search. By default, where the references are.
+        allow_zeros: whether a vector of zeros has cosine 0 with everything. Otherwise it is refused.
 
     >>> index = Index([[0.0], [1.0], [3.0], [7.0]], "euclidean", groups=[0, 1, 1, 2])
     >>> index.search([[1.0]], k=2, groups=[1]).indices.tolist()
@@ -87,10 +88,18 @@ class Index:
     """
 
     def __init__(
-        self, references: Any, metric: Metric = "cosine", groups: Any = None, device: torch.device | str | None = None
+        self,
+        references: Any,
+        metric: Metric = "cosine",
+        groups: Any = None,
+        device: torch.device | str | None = None,
+        allow_zeros: bool = False,
     ) -> None:
         refuse_unknown("metric", metric, get_args(Metric))
         self.rows, self.metric = as_matrix(references, "references"), metric
+        self.allow_zeros = allow_zeros
+        if not allow_zeros:
+            refuse_zero_vectors(self.rows, "references", metric)
         self.device = torch.device(device or self.rows.device)
         self.groups = self._column(groups, len(self), "groups", torch.int32)
         self._step = max(1, _rows_that_fit(self.rows, self.device))
@@ -116,6 +125,8 @@ class Index:
         if not hasattr(k, "__index__") or k < 1:
             raise InputError(f"k must be a whole number of at least 1, not {k!r}.")
         left = Vectors.checked(as_matrix(queries, "queries"), "queries", self.metric, self.device)
+        if not self.allow_zeros:
+            refuse_zero_vectors(left.rows, "queries", self.metric)
         if left.width != self.rows.shape[1]:
             raise InputError(f"Queries have {left.width} dimensions, but references have {self.rows.shape[1]}.")
         if groups is not None and self.groups is None:

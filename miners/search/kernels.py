@@ -1,15 +1,18 @@
 """The compiled scan and its vector code. They share a file because numba's cache watches only a kernel's own."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import config, njit, types
+from numba import config, types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
+
+from hardneg.miners.warmth import compile_cached
 
 # A tile of ROWS queries by COLUMNS references has its sums in registers: 32 wide ones, or 16 narrow ones.
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
@@ -21,8 +24,8 @@ VNNI = ("+avx512vnni" if LANES == 16 else "+avxvnni") in _FEATURES  # whether it
 BLUR, FLOOR = 2.0**-20, 1e-25  # the scan's float32 is off by less than this share of a level, plus this much
 NONE = np.iinfo(np.int32).max
 
-kernel = njit(cache=True, nogil=True, error_model="numpy")
-summing_kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+kernel = partial(compile_cached, error_model="numpy")
+summing_kernel = partial(compile_cached, error_model="numpy", fastmath={"reassoc", "contract"})
 
 
 def _call(b: Any, name: str, result: Any, *arguments: Any) -> Any:

@@ -77,6 +77,19 @@ class Candidates(NamedTuple):
     above: Tensor
 
 
+def refuse_zero_vectors(vectors: Any, name: str, metric: Metric) -> None:
+    """Raise `InputError`, naming the row, if the metric is the cosine and one of `vectors` is all zeros."""
+    if metric != "cosine":
+        return
+    rows = as_matrix(vectors, name)
+    suspects = (rows[:, 0] == 0).nonzero()[:, 0]
+    for block in suspects.split(max(1, BLOCK // rows.shape[1])):
+        if len(zeros := block[~rows[block].any(dim=1).bool()]):
+            raise InputError(
+                f"Row {int(zeros[0])} of {name} is all zeros, and so has no cosine. Remove it, or change the metric."
+            )
+
+
 def room_on(device: torch.device) -> int:
     return BLOCK * (32 if device.type == "cuda" else 1)
 

@@ -13,11 +13,17 @@ from hardneg.orchestration.cli import mining
 from hardneg.orchestration.cli.common import (
     Columns,
     DocumentPrompt,
+    Labels,
+    NaLabels,
     Overwrite,
+    PlainManifest,
+    PrecisionName,
     QueryPrompt,
+    TrustRemoteCode,
     columns,
     command,
     errors,
+    given,
     with_columns,
 )
 
@@ -69,8 +75,8 @@ def sweep(
         from hardneg.experiments.studies.sweep import Sweep
         from hardneg.orchestration.sweep import run_sweep
 
-        given = with_columns(overrides, column) + ([f"workers={workers}"] if workers else [])
-        run_sweep(Sweep.parse(sweep, given), out, display)
+        settings = with_columns(overrides, column) + ([f"workers={workers}"] if workers else [])
+        run_sweep(Sweep.parse(sweep, settings), out, display)
 
 
 @app.command()
@@ -104,17 +110,23 @@ def evaluate(
     run: Annotated[str, Argument(metavar="RUN_DIR", help="A run's folder.")],
     manifest: Annotated[str | None, Argument(help="Other rows to score. By default, the run's own.")] = None,
     column: Columns = None,
+    labels: Labels = None,
+    na_labels: NaLabels = None,
+    input_format: PlainManifest = None,
+    precision: PrecisionName = None,
     as_json: Annotated[bool, Option("--json", help="Print the metrics as JSON.")] = False,
 ) -> None:
     """Score a run's best weights, overall and by slice."""
     with command() as display:
         from hardneg.experiments import runs, trained
 
-        result = trained.evaluate(runs.Run.open(run), manifest, columns(column), display.progress)
+        data = given(manifest=manifest, labels=labels, na_labels=na_labels, input_format=input_format)
+        choice = trained.ModelChoice(run, precision=precision)
+        result = trained.evaluate(choice, data | {"columns": columns(column)}, display.progress)
     if as_json:
         print(runs.to_json(result).decode(), end="")
     else:
-        display.metrics(result, slices=True)
+        display.metrics(result, result["galleries"], slices=True)
 
 
 @app.command()
@@ -124,22 +136,19 @@ def embed(
     out: Annotated[str, Option(metavar="DIR", help="Gets queries.npy, references.npy and embeddings.json.")],
     query_prompt: QueryPrompt = None,
     document_prompt: DocumentPrompt = None,
+    precision: PrecisionName = None,
+    trust_remote_code: TrustRemoteCode = None,
+    input_format: PlainManifest = None,
     column: Columns = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write a vector for each row of a manifest."""
     with command() as display:
-        from hardneg.experiments import storage, trained
+        from hardneg.experiments import embedding, storage, trained
 
-        record = trained.embed(
-            model,
-            manifest,
-            columns(column),
-            storage.Storage(out),
-            overwrite,
-            display.progress,
-            (query_prompt, document_prompt),
-        )
+        choice = trained.ModelChoice(model, query_prompt, document_prompt, precision, bool(trust_remote_code))
+        data = given(manifest=manifest, columns=columns(column), input_format=input_format)
+        record = embedding.embed(choice, data, storage.Storage(out), overwrite, display.progress)
         display.say(f"Wrote {len(record['ids']):,} rows to {' and '.join(record['files'])} in {out}")
         if record["empty_cells"]:
             display.say(f"{record['empty_cells']:,} cells are empty, and their vectors are zeros.")
@@ -154,6 +163,9 @@ def distractors(
     random: Annotated[int | None, Option(help="Answers to random questions. 19 by default.")] = None,
     words: Annotated[str | None, Option(help="A GloVe or fastText text file, or a hub model.")] = None,
     seed: Annotated[int | None, Option()] = None,
+    labels: Labels = None,
+    na_labels: NaLabels = None,
+    input_format: PlainManifest = None,
     column: Columns = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -161,10 +173,14 @@ def distractors(
     with command() as display:
         from hardneg.experiments import dialog_lists, parts, recipe, storage
 
-        given = {"near": near, "popular": popular, "random": random, "words": words, "seed": seed}
-        part = {"use": "candidates", "other_mixes": False} | {k: v for k, v in given.items() if v is not None}
+        part = {"use": "candidates", "other_mixes": False}
+        part |= given(near=near, popular=popular, random=random, words=words, seed=seed)
         display.status("drawing the lists")
-        data = recipe.Data(manifest=manifest, columns=columns(column))
+        data = recipe.Data(
+            manifest=manifest,
+            columns=columns(column),
+            **given(labels=labels, na_labels=na_labels, input_format=input_format),
+        )
         counts = dialog_lists.write_lists(data, parts.build("evaluator", part), storage.Storage(out), overwrite)
         for split, count in counts.items():
             display.say(f"Wrote lists for {count:,} questions to {out}/{split}.json")

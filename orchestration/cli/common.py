@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn
 
 import typer
 from typer import Option
@@ -18,6 +18,24 @@ Columns = Annotated[
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace files that exist.")]
 QueryPrompt = Annotated[str | None, Option(metavar="TEXT", help="Goes before each query, as in 'query: '.")]
 DocumentPrompt = Annotated[str | None, Option(metavar="TEXT", help="Goes before each reference.")]
+PrecisionName = Annotated[
+    Literal["auto", "fp32", "bf16", "fp16"] | None,
+    Option(help="What the model computes in. auto is fp32 on a CPU, and the fastest type on a GPU."),
+]
+TrustRemoteCode = Annotated[
+    bool | None, Option("--trust-remote-code", help="Let a hub model run the Python code that comes with it.")
+]
+Labels = Annotated[
+    Literal["auto", "identities", "grades"] | None,
+    Option(help="What a column of few values beside pairs holds. A grade above 0 is a match."),
+]
+NaLabels = Annotated[
+    Literal["auto", "missing", "real"] | None, Option(help="Whether labels such as NA and null stand for no label.")
+]
+PlainManifest = Annotated[
+    Literal["auto", "manifest"] | None,
+    Option(help="manifest takes each cell as it is, and leaves out titles and listed negatives."),
+]
 
 
 @contextmanager
@@ -47,6 +65,11 @@ def errors() -> Iterator[None]:
 def stop(message: str, status: int) -> NoReturn:
     print(message, file=sys.stderr)
     raise typer.Exit(status)
+
+
+def given(**settings: Any) -> dict[str, Any]:
+    """Those of the `settings` that the user gave."""
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 def with_columns(overrides: list[str] | None, pairs: list[str] | None) -> list[str]:

@@ -9,8 +9,12 @@ from typer import Argument, Option
 from hardneg.orchestration.cli.common import (
     Columns,
     DocumentPrompt,
+    Labels,
+    NaLabels,
     Overwrite,
+    PrecisionName,
     QueryPrompt,
+    TrustRemoteCode,
     columns,
     command,
     stop,
@@ -32,10 +36,12 @@ def mine(
     model: Annotated[str | None, Option(help="In place of vectors: a run's folder, a hub name, or timm/NAME.")] = None,
     query_prompt: QueryPrompt = None,
     document_prompt: DocumentPrompt = None,
+    precision: PrecisionName = None,
+    trust_remote_code: TrustRemoteCode = None,
     corpus: Annotated[str | None, Option(metavar="FILE", help="A table of further candidates.")] = None,
     corpus_vectors: Annotated[str | None, Option(metavar="C.npy", help="Theirs, if --queries is given.")] = None,
     method: Annotated[str | None, Option(help="top (the default), semi-hard, dss or assignment.")] = None,
-    margin: Annotated[str | None, Option(metavar="M|none", help="Keep scores ≤ s⁺ − M·|s⁺|. 0.05 by default.")] = None,
+    margin: Annotated[str | None, Option(metavar="M|none", help="Keep scores ≤ s⁺ − M·|s⁺|. none by default.")] = None,
     band: Annotated[float | None, Option(metavar="M", help="semi-hard: keep s⁺ − M < s < s⁺. 0.2 by default.")] = None,
     pool: Annotated[int | None, Option(metavar="K", help="dss: the hardest K are drawn from. 128 by default.")] = None,
     min_score: Annotated[float | None, Option(help="The lowest score to keep.")] = None,
@@ -50,11 +56,18 @@ def mine(
     negative_beyond: Annotated[
         float | None, Option(metavar="METRES", help="Only rows further off are negatives.")
     ] = None,
-    verdicts: Annotated[str | None, Option(metavar="FILE", help="Reviewed pairs, as hardneg audit keeps them.")] = None,
+    verdicts: Annotated[
+        str | None, Option(metavar="FILE|none", help="Reviewed pairs, beside those that the run has.")
+    ] = None,
     holdout: Annotated[str | None, Option(help="What may not cross splits: label, place, a column, or none.")] = None,
+    include_held_out: Annotated[
+        bool | None, Option("--include-held-out", help="Also mine the rows that the run held out.")
+    ] = None,
     format: Annotated[str | None, Option(metavar="NAME", help=f"pairs (the default), {FORMATS}.")] = None,
     scores: Annotated[bool | None, Option("--scores", help="Add scores to a trainer's format.")] = None,
     input_format: Annotated[str | None, Option(metavar="NAME", help=f"manifest, pairs, {FORMATS}.")] = None,
+    labels: Labels = None,
+    na_labels: NaLabels = None,
     column: Columns = None,
     workers: Annotated[int, Option(min=0, metavar="N", help="Spread the work over a Ray cluster.")] = 0,
     overwrite: Overwrite = False,

@@ -1,0 +1,121 @@
+"""Brings what earlier releases stored up to date. Old behaviour is written out as explicit settings.
+
+Each function takes stored content and the number of its format. It may be applied again to its own result.
+"""
+
+import hashlib
+import inspect
+import json
+import re
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import nn
+
+from hardneg.experiments import parts
+from hardneg.experiments.data.audio_visual import AudioVisual
+from hardneg.experiments.data.images import Images
+from hardneg.experiments.data.inputs import Inputs, Texts
+from hardneg.models.text import TextEncoder
+
+DATA_OF_FORMAT_1 = {"input_format": "manifest", "labels": "identities", "na_labels": "real"}
+PARTS_OF_FORMAT_1: dict[type, dict[str, Any]] = {
+    Images: {"size": 32, "resize": "squash", "bits": 16},
+    AudioVisual: {"bits": 16},
+    Texts: {"query_prompt": "", "reference_prompt": ""},
+    TextEncoder: {"max_tokens": 256, "as_published": False},
+}
+DEFAULT_PARTS = {"inputs": "images", "encoder": "small"}
+
+
+def recipe(settings: dict[str, Any], stored_format: int) -> dict[str, Any]:
+    """Return a recipe's nested `settings`, with those that a run of this format had without saying so."""
+    if stored_format > 1:
+        return settings
+    settings = deepcopy(settings)
+    data = _section(settings, "data")
+    _fill(data, DATA_OF_FORMAT_1)
+    if not data.get("positive_within"):
+        _fill(data, {"negative_beyond": 0.0})
+    _fill(_section(settings, "optimizer"), {"weight_decay_on": "all"})
+    for kind, default in DEFAULT_PARTS.items():
+        part = _section(settings, kind)
+        found = parts.find(kind, part.setdefault("use", default))
+        if issubclass(found, Images) and "fallback_size" in part:
+            _fill(part, {"size": part.pop("fallback_size")})
+        accepted = inspect.signature(found).parameters
+        for base, old in PARTS_OF_FORMAT_1.items():
+            if issubclass(found, base):
+                _fill(part, {key: value for key, value in old.items() if key in accepted})
+    return settings
+
+
+def value_in_study(key: str, asked: Any, stored_format: int) -> Any:
+    """Return what a recipe's `key`, which is now `asked`, was in a study whose ledger does not have it."""
+    if stored_format > 1:
+        return None
+    old: dict[str, Any] = {f"data.{name}": value for name, value in DATA_OF_FORMAT_1.items()}
+    old |= {"planner.index": "exact", "optimizer.weight_decay_on": "all", "encoder.as_published": False}
+    old |= {"inputs.resize": "squash", "inputs.bits": 16}
+    old |= dict.fromkeys(["inputs.fallback_size", "encoder.trust_remote_code"], asked)  # these change nothing there
+    return old.get(key)
+
+
+def study_definition(definition: dict[str, Any], stored_format: int) -> dict[str, Any]:
+    """Return the settings by dotted key that a study was started with."""
+    no_radius = not definition.get("data.positive_within") and definition.get("data.negative_beyond", 0) is None
+    return definition | {"data.negative_beyond": 0.0} if stored_format == 1 and no_radius else definition
+
+
+def mining_order(order: dict[str, Any], stored_format: int) -> dict[str, Any]:
+    """Return the settings in a record of `hardneg mine`."""
+    if stored_format > 1:
+        return order
+    old = {
+        "checks_input": False,
+        "as_published": False,
+        "corpus_titles": False,
+        "labels": "auto",
+        "na_labels": "real",
+        "held_out": "mine-if-split",
+    }
+    if order["negative_beyond"] is None and not order["positive_within"]:
+        old["negative_beyond"] = 0.0
+    return order | old
+
+
+def verdict_ledger(ledger: bytes, header: bytes) -> bytes:
+    """Return an audit's verdicts.csv under today's `header`. Format 1 lacks its last columns, which stay empty."""
+    first, newline, rest = ledger.partition(b"\n")
+    return header + newline + rest if first.strip() == b"anchor_id,candidate_id,verdict,reviewer,role,audit" else ledger
+
+
+def model_hash_of_format_1(encoder_settings: dict[str, Any], inputs: Inputs, towers: nn.Module) -> str:
+    """Return the hash by which a record of format 1 knows its model."""
+    encoder: Any = towers.encoder
+    added = ("trust_remote_code", "as_published") if isinstance(encoder, TextEncoder) else ()
+    settings = {key: value for key, value in encoder_settings.items() if key not in ("name", *added)}
+    described_inputs = re.sub(r", (resize='squash', )?bits=16.*\)$", ")", repr(inputs))
+    pooling = encoder.pipeline[1].pooling_mode if added else getattr(encoder, "pooling", None)
+    tokenizer = getattr(getattr(encoder, "tokenizer", None), "backend_tokenizer", None)
+    described = [
+        [settings, described_inputs, repr(towers), pooling],
+        tokenizer and sorted(tokenizer.get_vocab().items()),
+    ]
+    digest = hashlib.sha256(json.dumps(described).encode())
+    for weights in towers.state_dict().values():
+        digest.update(weights.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy())
+    return digest.hexdigest()[:16]
+
+
+def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    if not isinstance(settings.get(name), dict):
+        settings[name] = {}
+    return settings[name]
+
+
+def _fill(section: dict[str, Any], defaults: dict[str, Any]) -> None:
+    for key, value in defaults.items():
+        if section.get(key) is None:
+            section[key] = value
