@@ -95,3 +95,60 @@ def test_the_review_shows_pictures_and_plays_sounds_without_fetching_anything(pa
     expect(page.locator("#anchor img")).to_have_js_property("naturalWidth", 40)
     assert len([url for url in fetched if not url.startswith("data:")]) == 1
     assert page.evaluate("document.documentElement.scrollWidth") <= 420
+
+
+@pytest.fixture
+def review(page, tmp_path):
+    """A page of four pairs, and a function that exports its answers and adds them."""
+    succeeds(*twin_project(tmp_path), "--out", tmp_path / "out.csv")
+    succeeds("audit", "draw", tmp_path / "out.csv", "--out", tmp_path / "audit", "--budget", 4)
+    page.goto((tmp_path / "audit/review.html").as_uri())
+
+    def export(name):
+        with page.expect_download() as download:
+            page.click("#export")
+        download.value.save_as(tmp_path / name)
+        return pd.read_csv(tmp_path / name)["verdict"].tolist()
+
+    return export
+
+
+def name_yourself(page, name):
+    page.fill("#reviewer", name)
+    page.keyboard.press("Enter")
+
+
+def test_a_second_name_starts_its_own_answers(page, review):
+    name_yourself(page, "Ann")
+    page.keyboard.press("p")
+    name_yourself(page, "Bob")
+    expect(page.locator("#status")).to_have_text("Pair 1 of 4. 0 answered.")
+    name_yourself(page, "ann")
+    assert review("ann.csv") == ["positive"]
+
+
+def test_a_name_after_an_export_keeps_the_answers_and_can_correct_them(page, review, tmp_path):
+    page.keyboard.press("p")
+    review("old.csv")
+    name_yourself(page, "Ann")
+    expect(page.locator("#status")).to_have_text("Pair 2 of 4. 1 answered.")
+    for key in ("ArrowLeft", "n"):
+        page.keyboard.press(key)
+    review("new.csv")
+    succeeds("audit", "add", tmp_path / "audit", tmp_path / "new.csv", tmp_path / "old.csv")
+    result = json.loads((tmp_path / "audit/result.json").read_text())
+    assert result["reviewed"] == 1 and result["disagreement"]["of"] == 0
+    assert pd.read_csv(tmp_path / "audit/verdicts.csv")["verdict"].tolist() == ["negative"]
+
+
+def test_no_key_overwrites_an_answer_after_a_skipped_pair(page, review):
+    for key in ("ArrowRight", "p", "ArrowRight", "p", "n", "n", "u", "u"):
+        page.keyboard.press(key)
+    assert review("all.csv") == ["negative", "positive", "negative", "positive"]
+
+
+def test_a_double_click_space_and_a_stray_name_record_nothing(page, review):
+    page.dblclick("#positive")
+    page.keyboard.press("Space")
+    page.keyboard.type("Nunzia Pun", delay=50)
+    assert review("one.csv") == ["positive"]
