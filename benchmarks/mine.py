@@ -44,6 +44,8 @@ OURS = [
     "queries.npy",
     "--references",
     "references.npy",
+    "--margin",
+    "0.05",
     "--overwrite",
 ]
 PREPARE = "import sys; from mine import prepare; prepare(*sys.argv[1:])"

@@ -281,3 +281,22 @@ def twin_project(folder):
         "family": [["<script>x", "b"][n % 2] for n in labels],
     }
     return vector_project(folder, table, rng.normal(size=(55, 16))[truth] + 0.2 * rng.normal(size=(180, 16)))
+
+
+SMALL_TIMM = ["encoder.name=test_efficientnet", "encoder.pretrained=false", "inputs.size=32", "batch_size=16"]
+
+
+def recipe_project(recipe, folder, pictures, text_model):
+    """The arguments that train this built-in recipe on a small data set."""
+    pairs = f"data.manifest={pictures.parent / 'pairs.csv'}"
+    if recipe in ("glyphs", "semi-hard", "lap"):
+        return [identity_project(folder, recipe), "epochs=3"]
+    if recipe in ("avsd", "text"):
+        own = dialog_project(folder, text_model)
+        dialogs = [f"data.manifest={folder / 'dialogs.csv'}", f"encoder.name={text_model}", "epochs=2"]
+        return [own] if recipe == "avsd" else [recipe, *dialogs]
+    if recipe in ("minkloc3d", "lvs"):
+        return [{"minkloc3d": cloud_project, "lvs": sound_project}[recipe](folder), "epochs=1"]
+    own = {"earth": ["batch_size=16"], "images": SMALL_TIMM}
+    own["sample4geo"] = [*SMALL_TIMM, "inputs.query_size=32", "planner.switch_epoch=2"]
+    return [recipe, pairs, "epochs=2", *own[recipe]]

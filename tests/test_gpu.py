@@ -20,24 +20,6 @@ from tests import samples
 from tests.pretend_gpu import pretend_gpu
 from tests.samples import mined, result_of, succeeds
 
-SMALL_TIMM = ["encoder.name=test_efficientnet", "encoder.pretrained=false", "inputs.size=32", "batch_size=16"]
-
-
-def project(recipe, folder, pictures, text_model):
-    """The arguments that train this built-in recipe on a small data set."""
-    pairs = f"data.manifest={pictures.parent / 'pairs.csv'}"
-    if recipe in ("glyphs", "semi-hard", "lap"):
-        return [samples.identity_project(folder, recipe), "epochs=3"]
-    if recipe in ("avsd", "text"):
-        own = samples.dialog_project(folder, text_model)
-        dialogs = [f"data.manifest={folder / 'dialogs.csv'}", f"encoder.name={text_model}", "epochs=2"]
-        return [own] if recipe == "avsd" else [recipe, *dialogs]
-    if recipe in ("minkloc3d", "lvs"):
-        return [{"minkloc3d": samples.cloud_project, "lvs": samples.sound_project}[recipe](folder), "epochs=1"]
-    own = {"earth": ["batch_size=16"], "images": SMALL_TIMM}
-    own["sample4geo"] = [*SMALL_TIMM, "inputs.query_size=32", "planner.switch_epoch=2"]
-    return [recipe, pairs, "epochs=2", *own[recipe]]
-
 
 def test_the_pretend_gpu_fails_as_a_real_one_does():
     with pretend_gpu() as gpu:
@@ -53,7 +35,14 @@ def test_the_pretend_gpu_fails_as_a_real_one_does():
     "recipe", ["earth", "images", "text", "glyphs", "semi-hard", "lap", "minkloc3d", "lvs", "avsd", "sample4geo"]
 )
 def test_every_recipe_trains_resumes_and_evaluates_on_a_gpu(recipe, pictures, text_model, tmp_path):
-    train = ["train", *project(recipe, tmp_path, pictures, text_model), "--workers", 0, "--out", tmp_path / "run"]
+    train = [
+        "train",
+        *samples.recipe_project(recipe, tmp_path, pictures, text_model),
+        "--workers",
+        0,
+        "--out",
+        tmp_path / "run",
+    ]
     with pretend_gpu():
         assert "on cuda" in succeeds(*train)
         (tmp_path / "run/result.json").unlink()
