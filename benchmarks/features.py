@@ -14,19 +14,19 @@ import torch
 from search import clustered, timed
 
 from hardneg import miners
+from hardneg.experiments.config.recipe import DataSettings
 from hardneg.experiments.data import splits
+from hardneg.experiments.data.ambiguity import as_recipe_key
 from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.inputs import Texts
 from hardneg.experiments.data.manifest import Manifest
 from hardneg.experiments.data.manifest_file import read_manifest
-from hardneg.experiments.data.meanings import as_recipe_key
 from hardneg.experiments.evaluation.retrieval import Retrieval
-from hardneg.experiments.recipe import Data
-from hardneg.experiments.runs import Run
-from hardneg.experiments.storage import Storage
-from hardneg.experiments.training import checkpoints
+from hardneg.experiments.io.storage import Storage
+from hardneg.experiments.runs import checkpoints
+from hardneg.experiments.runs.folder import Run
 from hardneg.models import SoftThresholds
-from hardneg.models.clouds import MinkLoc3D
+from hardneg.models.encoders.clouds import MinkLoc3D
 
 Job = Callable[[], Any]
 SCRATCH = TemporaryDirectory()
@@ -34,7 +34,7 @@ FOLDER, RNG = Path(SCRATCH.name), np.random.default_rng(0)
 
 
 def read(path: Path) -> Manifest:
-    return read_manifest(Data(manifest=str(path)), as_recipe_key)
+    return read_manifest(DataSettings(manifest=str(path)), as_recipe_key)
 
 
 def manifest_file(rows: int) -> Path:
@@ -48,7 +48,7 @@ def manifest_file(rows: int) -> Path:
 
 
 def dataset(rows: int) -> Dataset:
-    return Dataset.load(Data(manifest=str(manifest_file(rows))), Texts())
+    return Dataset.load(DataSettings(manifest=str(manifest_file(rows))), Texts())
 
 
 def plan(planner: miners.Planner, pool: int, two_views: bool, rows: int) -> Job:
@@ -96,7 +96,7 @@ def checkpoint(parameters: int) -> Job:
     model, run = torch.nn.Linear(1000, parameters // 1000), Run(Storage(FOLDER / f"run-{parameters}"))
     moments = dict.fromkeys(["0/exp_avg", "0/exp_avg_sq"], model.weight)
     return lambda: [
-        checkpoints.save(run, checkpoints.State(8, 1, 1, [{"best_epoch": 1}]), model, moments),
+        checkpoints.save(run, checkpoints.TrainerState(8, 1, 1, [{"best_epoch": 1}]), model, moments),
         checkpoints.latest(run),
     ]
 
@@ -125,7 +125,7 @@ FEATURES: dict[str, tuple[Callable[[int], Job], int, int]] = {
         1_000_000,
     ),
     "a leak check by place, rows": (
-        lambda n: partial(splits.refuse_leaks, read(manifest_file(n)), Data(holdout="place")),
+        lambda n: partial(splits.refuse_leaks, read(manifest_file(n)), DataSettings(holdout="place")),
         10_000,
         1_000_000,
     ),

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from hardneg.experiments.runs import Run
-from hardneg.experiments.storage import Storage
+from hardneg.experiments.io.storage import Storage
+from hardneg.experiments.runs.checkpoints import final_state
+from hardneg.experiments.runs.folder import Run
 from hardneg.experiments.studies.comparison import spent
-from hardneg.experiments.training.checkpoints import final_state
 
 DSS = "planner.use=dss planner.switch_epoch=3 planner.refresh_every=2"
 PUBLISHED = "planner.use=dss planner.warmup=gps planner.switch_epoch=5 planner.refresh_every=4"

@@ -8,16 +8,19 @@ import inspect
 import json
 import re
 from copy import deepcopy
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from hardneg.experiments import parts
+from hardneg.experiments.config import parts
+from hardneg.experiments.config.request import RecipeRequest
 from hardneg.experiments.data.audio_visual import AudioVisual
 from hardneg.experiments.data.images import Images
 from hardneg.experiments.data.inputs import Inputs, Texts
-from hardneg.models.text import TextEncoder
+from hardneg.models.encoders.text import TextEncoder
 
 DATA_OF_FORMAT_1 = {"input_format": "manifest", "labels": "identities", "na_labels": "real"}
 PARTS_OF_FORMAT_1: dict[type, dict[str, Any]] = {
@@ -49,6 +52,23 @@ def recipe(settings: dict[str, Any], stored_format: int) -> dict[str, Any]:
             if issubclass(found, base):
                 _fill(part, {key: value for key, value in old.items() if key in accepted})
     return settings
+
+
+def request(given: RecipeRequest, stored_format: int | None) -> RecipeRequest:
+    """Return a request that has the defaults of a folder of this format. None stands for a new folder."""
+    if stored_format is None:
+        return given
+    return replace(given, migrate=partial(recipe, stored_format=stored_format))
+
+
+def checkpoint_header(header: dict[str, Any], stored_format: int) -> dict[str, Any]:
+    """Return the fields of a `TrainerState`. Format 1 was only written at the end of an epoch."""
+    if stored_format > 1 or "history" not in header:  # a file of weights alone has no state
+        return header
+    header = dict(header)
+    header.pop("mined_after", None)
+    steps = sum(record["metrics"]["train/steps"] for record in header["history"])
+    return header | {"step": steps, "refreshed": header["epoch"]}
 
 
 def value_in_study(key: str, asked: Any, stored_format: int) -> Any:

@@ -1,23 +1,29 @@
 """What is hard: relations between rows, exact search, miners and batch planners. Plain arrays in, indices out."""
 
-from hardneg.miners.assignment import Assignment, assign
-from hardneg.miners.distractors import Distractors, Mix, question_vector
+from hardneg.miners.distributed import gather
+from hardneg.miners.embeddings import Embeddings
 from hardneg.miners.errors import InputError
-from hardneg.miners.graph import Graph
-from hardneg.miners.neighbours import nearby_negatives, similar_negatives
-from hardneg.miners.offline import REASONS, mine
-from hardneg.miners.packing import pack
-from hardneg.miners.peers import gather
-from hardneg.miners.places import Places
-from hardneg.miners.planners import DSS, GPS, Embeddings, Epoch, Planner, Random
-from hardneg.miners.pool import SemiHard
-from hardneg.miners.positives import sample_positives
-from hardneg.miners.relations import NEGATIVE, POSITIVE, UNKNOWN, Relation, Relations
-from hardneg.miners.sampler import HardBatches
+from hardneg.miners.in_batch import batch_hard, in_band, random_triplets, semi_hard
+from hardneg.miners.integrations.batch_sampler import HardBatches
+from hardneg.miners.integrations.sentence_transformers import SentenceBatches
+from hardneg.miners.negatives.assignment import assign
+from hardneg.miners.negatives.distractors import Distractors, Mix, question_vector
+from hardneg.miners.negatives.miner import REASONS
+from hardneg.miners.negatives.neighbours import nearby_negatives, similar_negatives
+from hardneg.miners.negatives.selection import Selection
+from hardneg.miners.negatives.whole_table import mine
+from hardneg.miners.planners.assignment import Assignment
+from hardneg.miners.planners.base import Epoch, Planner
+from hardneg.miners.planners.graph import Graph
+from hardneg.miners.planners.packing import pack
+from hardneg.miners.planners.random_batches import Random
+from hardneg.miners.planners.sample4geo import DSS, GPS
+from hardneg.miners.planners.semi_hard import SemiHard
+from hardneg.miners.relations.places import Places
+from hardneg.miners.relations.positives import sample_positives
+from hardneg.miners.relations.relation import NEGATIVE, POSITIVE, UNKNOWN, Relation
+from hardneg.miners.relations.rule import Relations
 from hardneg.miners.search import Approximate, Index, Metric, nearest
-from hardneg.miners.selection import Selection
-from hardneg.miners.sentences import SentenceBatches
-from hardneg.miners.triplets import batch_hard, in_band, random_triplets, semi_hard
 
 __all__ = [
     "DSS",

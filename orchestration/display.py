@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from hardneg.experiments.report import label
-from hardneg.experiments.training.runtime import Record, metrics_of
+from hardneg.experiments.runs.state import EpochRecord, metrics_of
 
 SHOWN = ("loss", "hardness", "active")
 
@@ -51,7 +51,7 @@ class Display:
             self.twentieths[task] = 20 * done // total
             self.say(f"{task}: {done:,} of {total:,}")
 
-    def epoch(self, record: Record, epochs: int) -> None:
+    def epoch(self, record: EpochRecord, epochs: int) -> None:
         if record["stage"] == "random" and self.stage not in (None, "random"):
             self.say("Validation has stalled while the mined batches are learned by heart, so mining ends here.")
         metrics, self.stage = record["metrics"], record["stage"]

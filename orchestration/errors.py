@@ -5,7 +5,7 @@ class WorkerError(RuntimeError):
     """A worker crashed or was lost. The message holds its traceback, if it left one."""
 
 
-class Lost(WorkerError):
+class WorkerLost(WorkerError):
     """A process died without an error of its own, so another try may succeed."""
 
     def __init__(self, message: str, cause: str) -> None:

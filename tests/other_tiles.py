@@ -38,7 +38,7 @@ elif __name__ == "__main__":
     from tests import test_search
 
     codegen.get_host_cpu_features, real_call, kernels._call = real_features, kernels._call, portable
-    exact._screen_warmth.worth = exact.SMALL = 0
+    exact._screen_compiler.worth = exact.SMALL = 0
     rng = np.random.default_rng(0)
     for metric in test_search.METRICS:
         for exact._bytes_pay in (lambda *_: False, lambda *_: True):

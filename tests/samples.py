@@ -68,7 +68,7 @@ class Flat(torch.nn.Module):
         # A file named for a moment of epoch 2 or later holds one process there, which writes its id in it.
         if not os.path.exists(f"{self.fail}/run/checkpoints/epoch-0001.safetensors"):
             return
-        if any(frame.filename.endswith("training/mining.py") for frame in traceback.extract_stack()):
+        if any(frame.filename.endswith("refresh/refresher.py") for frame in traceback.extract_stack()):
             self.hold("refresh")
         elif self.training and self.steps % 4 == 3:
             self.hold("step")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from hardneg.experiments import parts
+from hardneg.experiments.config import parts
 from hardneg.miners import NEGATIVE, POSITIVE, UNKNOWN, Embeddings, Epoch, nearby_negatives
 from tests.pairs import random_relations
 

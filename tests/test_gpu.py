@@ -8,14 +8,15 @@ import timm
 import torch
 import torch.distributed as dist
 
-from hardneg.experiments.recipe import Hardware
-from hardneg.experiments.training import precision
-from hardneg.experiments.training.model import Model
+from hardneg.experiments.config.recipe import HardwareSettings
+from hardneg.experiments.inference import precision
+from hardneg.experiments.training.batches import BatchLoss
 from hardneg.experiments.training.optimizer import Optimizer
-from hardneg.miners import Embeddings, InputError, Relations, Selection, mine, neighbours
-from hardneg.miners.peers import Peers, is_a_peers_fault, with_shared_batch_norm
+from hardneg.miners import Embeddings, InputError, Relations, Selection, mine
+from hardneg.miners.distributed import WorkerGroup, is_lost_worker_error, with_shared_batch_norm
+from hardneg.miners.negatives import neighbours
 from hardneg.models import InfoNCE
-from hardneg.orchestration.sizing import size
+from hardneg.orchestration.ray.sizing import choose_workers
 from tests import samples
 from tests.pretend_gpu import pretend_gpu
 from tests.samples import mined, result_of, succeeds
@@ -63,7 +64,7 @@ def test_a_step_does_not_wait_for_the_gpu(objective, pictures, tmp_path, monkeyp
 
         return run
 
-    monkeypatch.setattr(Model, "forward", counted(Model.forward))
+    monkeypatch.setattr(BatchLoss, "forward", counted(BatchLoss.forward))
     monkeypatch.setattr(Optimizer, "step", counted(Optimizer.step))
     with pretend_gpu() as gpu:
         succeeds("train", pictures, "epochs=1", f"objective.use={objective}", "--workers", 0, "--out", tmp_path)
@@ -114,17 +115,20 @@ def test_shared_batch_norm_leaves_the_network_as_it_was(name):
 
 @pytest.mark.parametrize(("share", "workers"), [(0.3, 9), (0.4, 6), (0.5, 6), (0.75, 3), (0.1, 30), (1, 3)])
 def test_no_worker_straddles_two_gpus(share, workers):
-    assert size(None, Hardware(gpus_per_worker=share), 128, [{"CPU": 64, "GPU": 3}], True).count == workers
+    assert (
+        choose_workers(None, HardwareSettings(gpus_per_worker=share), 128, [{"CPU": 64, "GPU": 3}], True).count
+        == workers
+    )
 
 
 def test_a_default_group_on_gpus_is_known_as_one(tmp_path, monkeypatch):
     dist.init_process_group(init_method=(tmp_path / "meeting").as_uri(), rank=0, world_size=1, backend="gloo")
     try:
         with pretend_gpu():
-            assert Peers.current().device.type == "cpu"
+            assert WorkerGroup.current().device.type == "cpu"
             monkeypatch.setattr(dist, "get_backend", lambda: "undefined")
             monkeypatch.setattr(dist, "get_backend_config", lambda: "cuda:nccl")
-            assert Peers.current().device.type == "cuda"
+            assert WorkerGroup.current().device.type == "cuda"
     finally:
         dist.destroy_process_group()
 
@@ -139,4 +143,4 @@ def test_a_default_group_on_gpus_is_known_as_one(tmp_path, monkeypatch):
     ],
 )
 def test_only_a_lost_peer_is_retried(message, retried):
-    assert is_a_peers_fault(dist.DistBackendError(message)) == retried
+    assert is_lost_worker_error(dist.DistBackendError(message)) == retried

@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from hardneg.experiments.data.tables import read_table
 from hardneg.experiments.data.verdict_rows import PAIR, with_restored_ids
-from hardneg.experiments.mining.problem import Problem
-from hardneg.experiments.mining.record import Record
+from hardneg.experiments.io.tables import read_table
+from hardneg.experiments.mining.inputs import MiningInputs
+from hardneg.experiments.mining.record import MiningRecord
 from hardneg.miners import NEGATIVE, Embeddings, InputError
-from hardneg.miners.gallery import Gallery
-from hardneg.miners.neighbours import Neighbours
-from hardneg.miners.positives import nearest_positives, pair_scores
+from hardneg.miners.negatives.candidates import CandidateSet
+from hardneg.miners.negatives.neighbours import NegativeSearch
+from hardneg.miners.negatives.positive_scores import nearest_positives, pair_scores
 
 SIGNS = ("closer_than_positive", "near_duplicate", "mutual")
 HARDNESS = ("hardest third", "middle third", "easiest third")
@@ -21,7 +21,7 @@ NEAR = 0.25  # a near-duplicate's distance, as a share of the usual distance to 
 SUPPLIERS = 20
 
 
-def mined_pairs(record: Record, problem: Problem) -> pd.DataFrame:
+def mined_pairs(record: MiningRecord, problem: MiningInputs) -> pd.DataFrame:
     """Each mined pair's `anchor` and `candidate` rows, `score`, `positive_score` and `hardness`."""
     path, manifest = record.pairs_file(), problem.source.data.manifest
     if not record.content["counts"]["pairs"]:
@@ -35,7 +35,7 @@ def mined_pairs(record: Record, problem: Problem) -> pd.DataFrame:
     return pairs.assign(hardness=pd.Categorical.from_codes(third, categories=pd.Index(HARDNESS)))
 
 
-def draw(problem: Problem, pairs: pd.DataFrame, budget: int, random_share: float, seed: int) -> pd.DataFrame:
+def draw(problem: MiningInputs, pairs: pd.DataFrame, budget: int, random_share: float, seed: int) -> pd.DataFrame:
     """At most `budget` pairs, shuffled. If either kind runs out, the other takes up its share."""
     rng, two_views = np.random.default_rng(seed), problem.relations.two_views
     sample = pairs.iloc[rng.choice(len(pairs), min(len(pairs), 2 * budget), replace=False)]
@@ -53,7 +53,7 @@ def draw(problem: Problem, pairs: pd.DataFrame, budget: int, random_share: float
     return chosen.iloc[rng.permutation(len(chosen))].reset_index(drop=True)
 
 
-def suppliers(problem: Problem, pairs: pd.DataFrame, columns: list[str]) -> dict[str, list[dict[str, Any]]]:
+def suppliers(problem: MiningInputs, pairs: pd.DataFrame, columns: list[str]) -> dict[str, list[dict[str, Any]]]:
     """For each column, the values that are the negative in most pairs."""
     found = {}
     for column in columns:
@@ -74,18 +74,23 @@ def _keys(pairs: pd.DataFrame, ordered: bool, names: np.ndarray | None = None) -
     return pd.DataFrame(ends if ordered else np.sort(ends, axis=1), pairs.index)
 
 
-def _suspects(problem: Problem, rng: np.random.Generator) -> pd.DataFrame:
+def _suspects(problem: MiningInputs, rng: np.random.Generator) -> pd.DataFrame:
     """The closest negatives that show a sign and have no verdict, likeliest first.
 
     No filter applies: a margin keeps the worst of them out of the mined file, but training still meets them.
     """
     source, relations, table = problem.source, problem.relations, problem.table
-    anchors, gallery = np.sort(rng.permutation(source.anchors)[:ANCHORS]), Gallery.of(relations, source.candidates)
-    search = Neighbours(gallery, table.references[gallery.rows], table.metric, problem.order.index).search
+    anchors, candidate_set = (
+        np.sort(rng.permutation(source.anchors)[:ANCHORS]),
+        CandidateSet.of(relations, source.candidates),
+    )
+    search = NegativeSearch(
+        candidate_set, table.references[candidate_set.rows], table.metric, problem.order.index
+    ).search
     found = search(anchors, table.queries[anchors], CLOSEST)[0]
     positives, positive_scores = nearest_positives(table, relations, anchors, source.candidates)
     at, place = np.nonzero(found.columns >= 0)
-    a, c, score = anchors[at], gallery.rows[found.columns[at, place]], found.scores[at, place].astype(float)
+    a, c, score = anchors[at], candidate_set.rows[found.columns[at, place]], found.scores[at, place].astype(float)
 
     # With two views, a candidate is a near-duplicate of the anchor's own reference.
     like = positives[at] if relations.two_views else a
@@ -100,5 +105,5 @@ def _suspects(problem: Problem, rng: np.random.Generator) -> pd.DataFrame:
     keep = np.any(signs, axis=0) & (relations.between(a, c) == NEGATIVE) & ~np.isin(a * size + c, judged @ [size, 1])
     pairs = pairs.iloc[np.lexsort([distance, -np.sum(signs, axis=0)])].loc[lambda table: keep[table.index]]
     # A second pair of the same two identities tells less than the first pair of two others.
-    repeat = _keys(pairs, False, relations.identities).groupby([0, 1]).cumcount()
+    repeat = _keys(pairs, False, relations.reference_identities).groupby([0, 1]).cumcount()
     return pairs.iloc[np.argsort(repeat.to_numpy(), kind="stable")]

@@ -8,9 +8,9 @@ import pandas as pd
 from hardneg.experiments.audit import draw, folder
 from hardneg.experiments.audit.start import review_page
 from hardneg.experiments.data import verdicts
-from hardneg.experiments.data.verdicts import PAIR
+from hardneg.experiments.data.verdict_rows import PAIR
+from hardneg.experiments.io.json_files import to_json
 from hardneg.experiments.report import page
-from hardneg.experiments.runs import to_json
 
 Z = 1.959964  # 95% of a normal distribution lies within this many deviations
 

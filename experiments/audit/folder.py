@@ -8,13 +8,14 @@ from typing import Any
 import pandas as pd
 
 from hardneg.experiments import migrations
-from hardneg.experiments.data import verdicts, writing
-from hardneg.experiments.data.tables import read_table
-from hardneg.experiments.data.verdict_rows import HASHES, with_restored_ids
-from hardneg.experiments.data.verdicts import FIELDS, PAIR
+from hardneg.experiments.data import verdicts
+from hardneg.experiments.data.verdict_rows import HASHES, PAIR, with_restored_ids
+from hardneg.experiments.data.verdicts import FIELDS
+from hardneg.experiments.io import writing
+from hardneg.experiments.io.json_files import read_json
+from hardneg.experiments.io.storage import Storage
+from hardneg.experiments.io.tables import read_table
 from hardneg.experiments.mining.record import file_hash
-from hardneg.experiments.runs import read_json
-from hardneg.experiments.storage import Storage
 from hardneg.miners import InputError
 
 FORMAT = 1

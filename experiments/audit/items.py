@@ -13,7 +13,7 @@ from hardneg.experiments.data.images import picture
 from hardneg.experiments.data.inputs import Preview
 from hardneg.experiments.data.pixels import open_rgb
 from hardneg.experiments.data.views import View
-from hardneg.experiments.mining.source import Source
+from hardneg.experiments.mining.rows import MiningRows
 from hardneg.models.extras import require
 
 SOUNDS = (".wav", ".flac", ".ogg", ".mp3", ".opus", ".aif", ".aiff")
@@ -30,7 +30,7 @@ class Item:
     row: dict[str, str]
 
 
-def described(source: Source, view: View, row: int) -> dict[str, Any]:
+def described(source: MiningRows, view: View, row: int) -> dict[str, Any]:
     """An `Item`'s fields, with what a page shows: `text`, or a `uri` that holds the data."""
     manifest = source.data.manifest
     cells = manifest.table.iloc[row].to_dict()

@@ -7,7 +7,7 @@ import pandas as pd
 
 from hardneg.experiments.audit import items
 from hardneg.experiments.audit.folder import Audit
-from hardneg.experiments.data.verdicts import PAIR
+from hardneg.experiments.data.verdict_rows import PAIR
 from hardneg.experiments.data.views import Progress
 from hardneg.miners import InputError
 

@@ -10,20 +10,21 @@ import pandas as pd
 
 from hardneg.experiments.audit import draw, items
 from hardneg.experiments.audit.folder import DISPUTES, FORMAT, LEDGER, PAGE, RECORD, REPORT, RESULT, SHEET, Audit
-from hardneg.experiments.data import verdicts, writing
+from hardneg.experiments.data import verdicts
 from hardneg.experiments.data.dataset import Dataset
-from hardneg.experiments.data.verdict_rows import HASHES, hashes_of
-from hardneg.experiments.data.verdicts import FIELDS, PAIR, SETTLED
+from hardneg.experiments.data.verdict_rows import HASHES, PAIR, hashes_of
+from hardneg.experiments.data.verdicts import FIELDS, SETTLED
 from hardneg.experiments.data.views import Progress
-from hardneg.experiments.mining.record import Record
+from hardneg.experiments.io import writing
+from hardneg.experiments.io.json_files import to_json
+from hardneg.experiments.io.storage import Storage
+from hardneg.experiments.mining.record import MiningRecord
 from hardneg.experiments.report import page
-from hardneg.experiments.runs import to_json
-from hardneg.experiments.storage import Storage
 from hardneg.miners import InputError
 
 
 def start(
-    storage: Storage, record: Record, budget: int, share: float, seed: int, family: str | None, progress: Progress
+    storage: Storage, record: MiningRecord, budget: int, share: float, seed: int, family: str | None, progress: Progress
 ) -> Audit:
     """Draw the pairs. The verdicts that the mining used begin the ledger, so that one file carries them all."""
     folder = storage.on_disk()
@@ -79,7 +80,7 @@ def start(
     return audit
 
 
-def _earlier_verdicts(record: Record, data: Dataset) -> pd.DataFrame:
+def _earlier_verdicts(record: MiningRecord, data: Dataset) -> pd.DataFrame:
     """The lines of the file that the mining was given, and the verdicts that it had from a run."""
     two_views = data.references is not None
     lines = pd.DataFrame(columns=FIELDS, dtype=str)

@@ -12,7 +12,6 @@ from hardneg.experiments.data.images import Images
 from hardneg.experiments.data.inputs import Inputs
 from hardneg.miners.errors import InputError, choices
 
-PREFIX = "builtin:"
 Made = tuple[pd.DataFrame, Sequence[Any]]  # a manifest's table, and the pictures of each view
 
 MAKERS: dict[str, Callable[[Images], Made]] = {

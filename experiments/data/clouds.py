@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from hardneg.experiments import limits
 from hardneg.experiments.data.images import picture
 from hardneg.experiments.data.inputs import Inputs, Preview, Seeds, Side
+from hardneg.experiments.io import limits
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from hardneg.experiments.data import built_in, meanings, splits
+from hardneg.experiments.config.recipe import BUILT_IN_DATA, DataSettings
+from hardneg.experiments.data import ambiguity, built_in, splits
 from hardneg.experiments.data.inputs import SIDES, Inputs
 from hardneg.experiments.data.manifest import COLUMNS, POSITIONS, Manifest
 from hardneg.experiments.data.manifest_file import read_manifest
 from hardneg.experiments.data.views import Progress, View, quiet, read_view, view_of
-from hardneg.experiments.recipe import Data
 from hardneg.miners import InputError, Relations
 
 MOST_SLICES = 20  # a column with more values is a slice only if the recipe asks
@@ -28,12 +28,12 @@ class Dataset:
     @classmethod
     def load(
         cls,
-        settings: Data,
+        settings: DataSettings,
         inputs: Inputs,
         progress: Progress = quiet,
         strict: bool = True,
         usual_columns: dict[str, str] | None = None,
-        spell: meanings.Spelling = meanings.as_recipe_key,
+        spell: ambiguity.Spelling = ambiguity.as_recipe_key,
         items_only: bool = False,
     ) -> Dataset:
         """Unless `strict`, leaks and empty cells are let through. The rest is as for `read_manifest`."""
@@ -41,7 +41,7 @@ class Dataset:
             raise InputError("This recipe needs your data: add data.manifest=TABLE.csv.")
         if "://" in settings.manifest:
             raise InputError("data.manifest must be a path. Mount or copy the data so that every node has it.")
-        if settings.manifest.startswith(built_in.PREFIX):
+        if settings.manifest.startswith(BUILT_IN_DATA):
             table, arrays = built_in.make(settings.manifest, inputs)
             views = [view_of(side, column, inputs) for side, column in zip(SIDES, arrays, strict=False)]
             return cls(Manifest.checked(settings.manifest, table), views[0], views[1] if views[1:] else None)

@@ -11,10 +11,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 from pydantic import Field
 
-from hardneg.experiments import limits
 from hardneg.experiments.data.augment import augment_pair
 from hardneg.experiments.data.inputs import Inputs, Preview, Seeds, Side
 from hardneg.experiments.data.pixels import Bits, open_rgb
+from hardneg.experiments.io import limits
 from hardneg.models.extras import require
 
 Pixels = Annotated[int, Field(ge=1, le=limits.PICTURE_SIDE)]

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from hardneg.models.text import Prompted
+from hardneg.models.encoders.text import PromptedTexts
 
 Side = Literal["query", "reference"]
 SIDES: tuple[Side, Side] = ("query", "reference")
@@ -74,7 +74,7 @@ class Texts(Inputs):
 
     def collate(self, items: Sequence[str], side: Side) -> list[str]:
         prompt = self.query_prompt if side == "query" else self.reference_prompt
-        batch = Prompted((prompt or "") + text for text in items)
+        batch = PromptedTexts((prompt or "") + text for text in items)
         batch.prompt = prompt
         return batch
 

@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 
-from hardneg.experiments.data.tables import UNUSED
+from hardneg.experiments.io.tables import UNUSED
 from hardneg.miners import Places
 from hardneg.miners.errors import InputError, choices
 

@@ -5,17 +5,17 @@ from pathlib import Path
 
 import pandas as pd
 
-from hardneg.experiments.data import meanings
+from hardneg.experiments.config.recipe import DataSettings
+from hardneg.experiments.data import ambiguity
+from hardneg.experiments.data.ambiguity import Spelling
 from hardneg.experiments.data.inputs import SIDES
 from hardneg.experiments.data.manifest import COLUMNS, COMMON_NAMES, Manifest
-from hardneg.experiments.data.meanings import Spelling
-from hardneg.experiments.data.tables import SPELLED, read_table
-from hardneg.experiments.recipe import Data
+from hardneg.experiments.io.tables import SPELLED, read_table
 from hardneg.miners import InputError
 
 
 def read_manifest(
-    settings: Data,
+    settings: DataSettings,
     spell: Spelling,
     usual_columns: Mapping[str, str] | None = None,
     items_only: bool = False,
@@ -38,15 +38,15 @@ def read_manifest(
         Path(source), COLUMNS, settings.columns, usual_columns, COMMON_NAMES, keep_blank_cells=items_only
     )
     if settings.input_format == "auto":
-        meanings.refuse_lists(table, SIDES if items_only else (*SIDES, "label"), source, spell)
+        ambiguity.refuse_lists(table, SIDES if items_only else (*SIDES, "label"), source, spell)
         if not items_only:
-            meanings.refuse_unread(table, SIDES, source, spell)
+            ambiguity.refuse_unread(table, SIDES, source, spell)
         if is_text:
             table = with_titles(table, source, spell)
-    absent = meanings.absent_columns({**(usual_columns or {}), **settings.columns})
+    absent = ambiguity.absent_columns({**(usual_columns or {}), **settings.columns})
     if items_only:
         return Manifest.checked(source, table, {*absent, "label", "split"})
-    table = meanings.with_missing_labels(table, source, settings.na_labels, spell)
+    table = ambiguity.with_missing_labels(table, source, settings.na_labels, spell)
     _refuse_grades(table, settings, spell)
     return Manifest.checked(source, table, absent)
 
@@ -59,13 +59,13 @@ def with_titles(table: pd.DataFrame, source: str, spell: Spelling) -> pd.DataFra
     """
     spelled = table.attrs.get(SPELLED, {})
     if "reference" in table:
-        meanings.refuse_unread_titles(table, spelled.get("reference", ""), source, spell)
-    elif "query" in table and spelled.get("query", "").lower() in meanings.TITLED:
-        return table.assign(query=meanings.titled(table, "query"))
+        ambiguity.refuse_unread_titles(table, spelled.get("reference", ""), source, spell)
+    elif "query" in table and spelled.get("query", "").lower() in ambiguity.TITLED:
+        return table.assign(query=ambiguity.titled(table, "query"))
     return table
 
 
-def _refuse_grades(table: pd.DataFrame, settings: Data, spell: Spelling) -> None:
+def _refuse_grades(table: pd.DataFrame, settings: DataSettings, spell: Spelling) -> None:
     source = str(settings.manifest)
     if settings.labels == "grades":
         raise InputError(
@@ -74,8 +74,8 @@ def _refuse_grades(table: pd.DataFrame, settings: Data, spell: Spelling) -> None
         )
     if settings.labels == "auto" and all(side in table for side in SIDES):
         known = {*COLUMNS, settings.holdout.lower(), *(name.lower() for name in settings.slices or ())} - {"label"}
-        if column := meanings.grade_column(table, "query", known):
+        if column := ambiguity.grade_column(table, "query", known):
             raise InputError(
-                f"{meanings.doubt_about_grades(source, table, column)} If it does, keep only the rows that match, "
+                f"{ambiguity.doubt_about_grades(source, table, column)} If it does, keep only the rows that match, "
                 f"without that column. If every row is a matching pair, add {spell('labels', 'identities')}."
             )

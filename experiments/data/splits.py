@@ -6,17 +6,17 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
+from hardneg.experiments.config.recipe import DataSettings
 from hardneg.experiments.data import place_groups
 from hardneg.experiments.data.manifest import Manifest
-from hardneg.experiments.recipe import Data
 from hardneg.miners import InputError
-from hardneg.miners.relations import SAME_PLACE, default_negative_beyond
+from hardneg.miners.relations.rule import SAME_PLACE, default_negative_beyond
 
 UNUSED = "unused"  # the buffer around held-out places
 MANY_REFERENCES = 100  # fewer files than this are a catalogue, which every split shares
 
 
-def held_out_unit(manifest: Manifest, settings: Data) -> str:
+def held_out_unit(manifest: Manifest, settings: DataSettings) -> str:
     """`place`, `none`, or a column's name."""
     unit = settings.holdout.lower()
     if unit == "auto":
@@ -28,7 +28,7 @@ def held_out_unit(manifest: Manifest, settings: Data) -> str:
     return unit
 
 
-def refuse_leaks(manifest: Manifest, settings: Data, setting: str = "data.holdout") -> None:
+def refuse_leaks(manifest: Manifest, settings: DataSettings, setting: str = "data.holdout") -> None:
     """Raise if the held-out unit is in two splits. Gallery-only rows are exempt. `setting` is for the message."""
     unit = held_out_unit(manifest, settings)
     if unit == "none" or "split" not in manifest:
@@ -49,13 +49,15 @@ def refuse_leaks(manifest: Manifest, settings: Data, setting: str = "data.holdou
             )
 
 
-def copies_to_keep_together(settings: Data, queries: np.ndarray, references: np.ndarray, files: bool) -> np.ndarray:
+def copies_to_keep_together(
+    settings: DataSettings, queries: np.ndarray, references: np.ndarray, files: bool
+) -> np.ndarray:
     """Return the contents whose rows stay in one split when no label, place or column is held out."""
     by_reference = files and settings.holdout.lower() == "auto" and len(np.unique(references)) >= MANY_REFERENCES
     return references if by_reference else queries
 
 
-def with_splits(manifest: Manifest, settings: Data, alike: np.ndarray) -> Manifest:
+def with_splits(manifest: Manifest, settings: DataSettings, alike: np.ndarray) -> Manifest:
     """Take a missing `val` or `test` from the training rows. With no held-out unit, `alike` rows stay together."""
     split = manifest.column("split").copy() if "split" in manifest else np.full(len(manifest), "train", object)
     rows, unit = np.flatnonzero(split == "train"), held_out_unit(manifest, settings)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.views import View
-from hardneg.experiments.data.writing import unescaped
+from hardneg.experiments.io.writing import unescaped
 from hardneg.miners import InputError
 
 PAIR = ["anchor_id", "candidate_id"]

@@ -7,12 +7,12 @@ import pandas as pd
 from hardneg import __version__
 from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.manifest import Manifest
-from hardneg.experiments.data.tables import read_table
 from hardneg.experiments.data.verdict_rows import HASHES, PAIR, content_hashes, following_contents, with_restored_ids
-from hardneg.experiments.data.writing import unescaped
+from hardneg.experiments.io.tables import read_table
+from hardneg.experiments.io.writing import unescaped
 from hardneg.miners import InputError, Relation
-from hardneg.miners.codes import fold
 from hardneg.miners.errors import choices
+from hardneg.miners.relations.labels import normalise_text
 
 FORMAT = 2  # of verdicts.csv. Format 1 ends at `audit`
 FIELDS = [*PAIR, "verdict", "reviewer", "role", "audit", *HASHES, "answered_at", "alias", "hardneg_format"]
@@ -90,7 +90,7 @@ def unordered(table: pd.DataFrame, two_views: bool) -> pd.DataFrame:
 
 def with_one_name_each(lines: pd.DataFrame) -> pd.DataFrame:
     """`Ann` and `ann` are one reviewer, and so is the `alias` under which she exported before she gave a name."""
-    names = lines["reviewer"].map(fold).astype(str)
+    names = lines["reviewer"].map(normalise_text).astype(str)
     named = lines["alias"] != ""
     names = names.replace(dict(zip(lines["alias"][named], names[named], strict=True)))
     return lines.assign(reviewer=names.mask(lines["role"] == "adjudicator", ""))

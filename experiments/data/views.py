@@ -13,7 +13,7 @@ import pandas as pd
 from hardneg.experiments.data.inputs import Inputs, Side
 from hardneg.experiments.data.manifest import Manifest
 from hardneg.miners import InputError
-from hardneg.miners.codes import fold
+from hardneg.miners.relations.labels import normalise_text
 
 KEEP_BYTES = 1 << 30  # a column that decodes to less than this stays in memory
 ABSENT = 0
@@ -123,7 +123,7 @@ def names_files(manifest: Manifest, side: str) -> bool:
 
 def text_hash(text: str) -> int:
     """The `content` of a text."""
-    return _hash(fold(text).encode()) if text else ABSENT
+    return _hash(normalise_text(text).encode()) if text else ABSENT
 
 
 def view_of(side: Side, arrays: Any, inputs: Inputs) -> View:

@@ -12,13 +12,13 @@ from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.evaluation import Embed, Evaluator, Scores
 from hardneg.experiments.evaluation.ranks import comparable
 from hardneg.miners import Distractors, Embeddings, InputError, Mix
-from hardneg.models.words import DEFAULT_WORDS, question_vectors
+from hardneg.models.encoders.words import DEFAULT_WORDS, question_vectors
 
-Lists = tuple[np.ndarray, np.ndarray]  # for each question, its options' rows and the place of the true one
+CandidateLists = tuple[np.ndarray, np.ndarray]  # for each question, its options' rows and the place of the true one
 
 
 @dataclass(frozen=True)
-class Candidates(Evaluator):
+class CandidateRanking(Evaluator):
     """Wrong answers come from the training rows only, and are the same for every model and training seed.
 
     Args:
@@ -36,7 +36,7 @@ class Candidates(Evaluator):
     other_mixes: bool = True
 
     _made: list[Distractors] = field(default_factory=list, init=False, repr=False, compare=False)
-    _frozen: dict[str, dict[str, Lists]] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _frozen: dict[str, dict[str, CandidateLists]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         Mix(self.near, self.popular, self.random)
@@ -59,7 +59,7 @@ class Candidates(Evaluator):
     def gallery_size(self, data: Dataset, split: str) -> int:
         return Mix(self.near, self.popular, self.random).size
 
-    def lists(self, data: Dataset, split: str) -> dict[str, Lists]:
+    def lists(self, data: Dataset, split: str) -> dict[str, CandidateLists]:
         """The lists for `questions(data, split)`, under "", and those of any other mixes under their metrics' names."""
         if split not in self._frozen:
             asked, mixes = questions(data, split), {"": Mix(self.near, self.popular, self.random)}

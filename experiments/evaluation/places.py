@@ -14,7 +14,7 @@ from hardneg.miners import InputError
 
 
 @dataclass(frozen=True)
-class Places(Evaluator):
+class PlaceRecognition(Evaluator):
     """For each ordered pair of one site's runs, searches all of one run for the other's queries.
 
     The `run` column names a row's traversal. A match lies within `match_within` metres, and queries with none leave

@@ -9,13 +9,13 @@ import pandas as pd
 import yaml
 
 from hardneg.experiments.data.manifest import Manifest
-from hardneg.experiments.data.writing import formulas
 from hardneg.experiments.importers import cross_view, dialogs, folders, point_clouds, sounds
-from hardneg.experiments.importers.imported import Imported
-from hardneg.experiments.storage import Storage
+from hardneg.experiments.importers.imported import ImportedData
+from hardneg.experiments.io.storage import Storage
+from hardneg.experiments.io.writing import formulas
 from hardneg.miners.errors import InputError, choices
 
-LAYOUTS: dict[str, Callable[[Path], Imported]] = {
+LAYOUTS: dict[str, Callable[[Path], ImportedData]] = {
     "cvusa": cross_view.cvusa,
     "cvact": partial(cross_view.cvact, full_test=False),
     "cvact-test": partial(cross_view.cvact, full_test=True),
@@ -30,7 +30,7 @@ LAYOUTS: dict[str, Callable[[Path], Imported]] = {
 }
 
 
-def run_import(layout: str, folder: Path, storage: Storage, overwrite: bool) -> tuple[Imported, list[Path]]:
+def run_import(layout: str, folder: Path, storage: Storage, overwrite: bool) -> tuple[ImportedData, list[Path]]:
     """What was found, and the manifest and the recipe that were written."""
     if layout not in LAYOUTS:
         raise InputError(f"Unknown layout {layout!r}. {choices(layout, LAYOUTS)}")

@@ -6,12 +6,12 @@ import numpy as np
 from scipy.io import loadmat
 from scipy.io.matlab import MatReadError
 
-from hardneg.experiments.importers.imported import Imported, headerless, pictures, reading, subfolders
+from hardneg.experiments.importers.imported import ImportedData, headerless, pictures, reading, subfolders
 
 
-def cvusa(folder: Path) -> Imported:
+def cvusa(folder: Path) -> ImportedData:
     """What it calls validation is its test set. Its splits are not apart on the ground."""
-    imported, locations = Imported("sample4geo", {"data.holdout": "none"}), folder / "split_locations/all.csv"
+    imported, locations = ImportedData("sample4geo", {"data.holdout": "none"}), folder / "split_locations/all.csv"
     if not locations.exists():
         imported.settings["planner.warmup"] = "random"
     with reading(locations):
@@ -25,9 +25,9 @@ def cvusa(folder: Path) -> Imported:
     return imported
 
 
-def cvact(folder: Path, full_test: bool) -> Imported:
+def cvact(folder: Path, full_test: bool) -> ImportedData:
     """Papers report on its validation set, so that is `test`, unless `full_test` brings the large one."""
-    imported = Imported("sample4geo", {"data.holdout": "none"})
+    imported = ImportedData("sample4geo", {"data.holdout": "none"})
 
     def add(root: str, name: str, **columns: object) -> None:
         ground = folder / root / f"streetview/{name}_grdView.jpg"
@@ -49,11 +49,11 @@ def cvact(folder: Path, full_test: bool) -> Imported:
     return imported
 
 
-def university(folder: Path, asking: str, searched: str) -> Imported:
+def university(folder: Path, asking: str, searched: str) -> ImportedData:
     """The gallery keeps the buildings that no query shows, which Sample4Geo's own code drops."""
     settings = {"epochs": 1, "optimizer.warmup": 0.1, "planner.use": "random", "data.holdout": "label"}
     settings |= {"inputs.query_size": None, "inputs.augmentation": "drone", "evaluator.average_precision": True}
-    imported = Imported("sample4geo", settings)
+    imported = ImportedData("sample4geo", settings)
     for building in subfolders(folder / "train/drone"):
         with reading(folder / "train/satellite" / building.name) as path:
             satellite = pictures(path)[0]

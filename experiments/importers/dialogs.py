@@ -3,13 +3,13 @@
 import json
 from pathlib import Path
 
-from hardneg.experiments.importers.imported import Imported, entries, reading
+from hardneg.experiments.importers.imported import ImportedData, entries, reading
 from hardneg.miners import InputError
 
 
-def avsd(folder: Path) -> Imported:
+def avsd(folder: Path) -> ImportedData:
     """A row for each round that has an answer."""
-    imported = Imported("avsd")
+    imported = ImportedData("avsd")
     for split in ("train", "val", "test"):
         paths = [path for path in entries(folder) if path.suffix == ".json" and split in path.stem.lower()]
         if len(paths) > 1 or (split == "train" and not paths):

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from hardneg.experiments.data.manifest import SPLITS
-from hardneg.experiments.importers.imported import Imported, pictures, subfolders
+from hardneg.experiments.importers.imported import ImportedData, pictures, subfolders
 
 
-def folder_per_class(folder: Path) -> Imported:
+def folder_per_class(folder: Path) -> ImportedData:
     """`CLASS/*`, or `SPLIT/CLASS/*`. Splits that share their classes are taken to hold out pictures, not classes."""
-    imported, top = Imported("images"), subfolders(folder)
+    imported, top = ImportedData("images"), subfolders(folder)
     by_split = any(SPLITS.get(path.name.lower()) == "train" and subfolders(path) for path in top)
     if by_split and (ignored := [path.name for path in top if path.name.lower() not in SPLITS]):
         imported.notes.append(f"Ignored the folders that are no split: {', '.join(ignored)}")

@@ -16,7 +16,7 @@ PICTURES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif")
 
 
 @dataclass
-class Imported:
+class ImportedData:
     """A manifest's rows, with files as `Path`s, and the settings that turn a built-in recipe into the benchmark's."""
 
     extends: str

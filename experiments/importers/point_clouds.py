@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hardneg.experiments.data.manifest import Manifest
-from hardneg.experiments.data.tables import read_table
-from hardneg.experiments.importers.imported import Imported, Row, reading, subfolders
+from hardneg.experiments.importers.imported import ImportedData, Row, reading, subfolders
+from hardneg.experiments.io.tables import read_table
 from hardneg.miners import InputError
 
 HALF_SIDE = 150  # of a test region, in metres
@@ -25,9 +25,9 @@ OXFORD_TEST_RUNS = [*range(5, 8), *range(9, 20), 22, 24, *range(31, 34), 38, 39,
 IN_HOUSE = ("business", "residential", "university")
 
 
-def pointnetvlad(folder: Path, refined: bool) -> Imported:
+def pointnetvlad(folder: Path, refined: bool) -> ImportedData:
     """Training leaves out the test regions, with no buffer. Validation is taken from it by squares of 300 m."""
-    imported = Imported("minkloc3d", {"data.holdout": "region"})
+    imported = ImportedData("minkloc3d", {"data.holdout": "region"})
     if refined:
         imported.settings |= {"epochs": 80, "data.positive_within": 12.5}
     runs = [run for run in subfolders(folder / "oxford") if re.fullmatch(r"\d{4}(-\d\d){5}", run.name)]

@@ -5,18 +5,18 @@ from collections.abc import Callable
 from pathlib import Path
 from xml.etree import ElementTree
 
-from hardneg.experiments.importers.imported import Imported, Row, headerless, pictures, reading
+from hardneg.experiments.importers.imported import ImportedData, Row, headerless, pictures, reading
 from hardneg.miners import InputError
 
 
-def vggss(folder: Path) -> Imported:
+def vggss(folder: Path) -> ImportedData:
     with reading(folder / "vggss.json") as path:
         clips = json.loads(path.read_bytes())
         tested = {clip["file"]: {"boxes": json.dumps(clip["bbox"]), "class": clip["class"]} for clip in clips}
     return _clips(folder, tested, {}, video_of=lambda name: name.rpartition("_")[0] or name)
 
 
-def flickr(folder: Path) -> Imported:
+def flickr(folder: Path) -> ImportedData:
     """If there is a list such as `flickr_test.csv`, only its clips are tested, and none with boxes is trained on."""
     annotated = {}
     for path in sorted(folder.rglob("[!.]*.xml")):
@@ -37,9 +37,9 @@ def flickr(folder: Path) -> Imported:
     return imported
 
 
-def _clips(folder: Path, tested: dict[str, Row], settings: Row, video_of: Callable[[str], str]) -> Imported:
+def _clips(folder: Path, tested: dict[str, Row], settings: Row, video_of: Callable[[str], str]) -> ImportedData:
     """A clip from a test clip's video is not trained on."""
-    imported, held_out = Imported("lvs", {"data.holdout": "video"} | settings), set(map(video_of, tested))
+    imported, held_out = ImportedData("lvs", {"data.holdout": "video"} | settings), set(map(video_of, tested))
     others = [frame.stem for frame in pictures(folder / "frames") if video_of(frame.stem) not in held_out]
     for name in (*others, *tested):
         views = {"query": folder / f"frames/{name}.jpg", "reference": folder / f"audio/{name}.wav"}

@@ -12,36 +12,42 @@ import numpy as np
 
 from hardneg import __version__
 from hardneg.experiments.data.views import Progress
-from hardneg.experiments.mining.problem import Problem
-from hardneg.experiments.mining.spread import Spread
-from hardneg.experiments.storage import replacing
-from hardneg.miners.offline.blocks import Anchors, Block, Mined, Miner, gallery_for
-from hardneg.miners.offline.settling import settle
-from hardneg.miners.peers import Peers
-from hardneg.miners.positives import nearest_positives
+from hardneg.experiments.io.storage import replacing
+from hardneg.experiments.mining.executor import Executor
+from hardneg.experiments.mining.inputs import MiningInputs
+from hardneg.miners.distributed import WorkerGroup
+from hardneg.miners.negatives.joint_selection import select_jointly
+from hardneg.miners.negatives.miner import AnchorBlock, Anchors, MinedNegatives, NegativeMiner, candidates_for
+from hardneg.miners.negatives.positive_scores import nearest_positives
 from hardneg.miners.search.approximate import SAMPLE, sampled_recall
 
 
-class Searcher:
+class SearchWorker:
     """A worker. It builds its index when the first block comes."""
 
     def __init__(self, *arguments: Any) -> None:
-        self.miner = Miner(*arguments, device=Peers.alone().device)  # type: ignore[misc]
+        self.miner = NegativeMiner(*arguments, device=WorkerGroup.single().device)  # type: ignore[misc]
 
-    def __call__(self, block: Block) -> Mined:
+    def __call__(self, block: AnchorBlock) -> MinedNegatives:
         return self.miner.search(block)
 
 
-class Blocks:
-    def __init__(self, problem: Problem, folder: Path) -> None:
+class BlockSearch:
+    def __init__(self, problem: MiningInputs, folder: Path) -> None:
         order, source, table = problem.order, problem.source, problem.table
         self.positives, scores = nearest_positives(table, problem.relations, source.anchors, source.candidates)
-        self.anchors, self.gallery = (
+        self.anchors, self.candidate_set = (
             Anchors(source.anchors, table.queries, scores),
-            gallery_for(problem.relations, source.candidates, order.selection),
+            candidates_for(problem.relations, source.candidates, order.selection),
         )
-        self.arguments = order.selection, self.gallery, table.references[self.gallery.rows], table.metric, order.index
-        self.miner = Miner(*self.arguments, device=Peers.alone().device)
+        self.arguments = (
+            order.selection,
+            self.candidate_set,
+            table.references[self.candidate_set.rows],
+            table.metric,
+            order.index,
+        )
+        self.miner = NegativeMiner(*self.arguments, device=WorkerGroup.single().device)
 
         settings = [asdict(order.selection), order.metric, order.index, order.positive_within, order.negative_beyond]
         judged = problem.relations.verdicts
@@ -51,23 +57,25 @@ class Blocks:
         self.spans = {folder / f"{key.hexdigest()[:16]}-{n}.npz": span for n, span in enumerate(self.anchors.spans())}
         self.done = {file: block for file in self.spans if (block := _read(file))}
 
-    def mine(self, spread: Spread | None, progress: Progress) -> Mined:
+    def mine(self, spread: Executor | None, progress: Progress) -> MinedNegatives:
         """Without `spread`, in this process."""
         pending = [file for file in self.spans if file not in self.done]
         tasks = (self.anchors.block(self.spans[file]) for file in pending)
-        results = spread(Searcher, self.arguments, tasks) if spread else map(self.miner.search, tasks)
+        results = spread(SearchWorker, self.arguments, tasks) if spread else map(self.miner.search, tasks)
         for file, block in zip(pending, results, strict=True):
             with replacing(file) as scratch, scratch.open("wb") as out:
                 np.savez(out, *block)
             self.done[file] = block
             progress("searching", len(self.done), len(self.spans))
-        return settle(self.miner, self.anchors, [self.done.pop(file) for file in self.spans])
+        return select_jointly(self.miner, self.anchors, [self.done.pop(file) for file in self.spans])
 
-    def estimates(self, mined: Mined) -> dict[str, float | None]:
+    def estimates(self, mined: MinedNegatives) -> dict[str, float | None]:
         """From a sample: the median rank of the kept pairs among all candidates, and an approximate index's recall."""
-        rng, (selection, gallery, references, metric, index) = np.random.default_rng(0), self.arguments
+        rng, (selection, candidate_set, references, metric, index) = np.random.default_rng(0), self.arguments
         exact = (
-            self.miner if index == "exact" else Miner(selection, gallery, references, metric, device=self.miner.device)
+            self.miner
+            if index == "exact"
+            else NegativeMiner(selection, candidate_set, references, metric, device=self.miner.device)
         )
         kept, found = np.flatnonzero(mined.negatives >= 0), dict[str, float | None](median_unfiltered_rank=None)
         if len(kept):
@@ -86,9 +94,9 @@ class Blocks:
         return found
 
 
-def _read(file: Path) -> Mined | None:
+def _read(file: Path) -> MinedNegatives | None:
     try:
         with np.load(file, allow_pickle=False) as arrays:
-            return Mined(*arrays.values())
+            return MinedNegatives(*arrays.values())
     except OSError, ValueError, EOFError, zipfile.BadZipFile:
         return None

@@ -11,7 +11,7 @@ ANCHORS_AT_ONCE = 16_384
 
 
 @dataclass(frozen=True)
-class Result:
+class MinedTable:
     """For each anchor, its row, its positive's and its negatives'. Texts and ids are by row, and -1 is no row."""
 
     anchors: np.ndarray
@@ -62,7 +62,7 @@ def _short(scores: np.ndarray) -> list[float]:
     return [float(f"{score:.7g}") for score in scores.tolist()]
 
 
-def _pairs(result: Result, at: np.ndarray, _: bool) -> dict[str, Any]:
+def _pairs(result: MinedTable, at: np.ndarray, _: bool) -> dict[str, Any]:
     at, place = result.each_pair(at)
     return {
         "anchor_id": _take(result.ids, result.anchors[at]),
@@ -73,19 +73,19 @@ def _pairs(result: Result, at: np.ndarray, _: bool) -> dict[str, Any]:
     }
 
 
-def _triplets(result: Result, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
+def _triplets(result: MinedTable, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
     at, place = result.each_pair(at)
     columns = result.pair_texts(at) | {"negative": result.document(result.negatives[at, place])}
     both = np.column_stack([result.positive_scores[at], result.scores[at, place]])
     return columns | ({"scores": [_short(pair) for pair in both]} if with_scores else {})
 
 
-def _tuples(result: Result, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
+def _tuples(result: MinedTable, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
     negatives = {f"negative_{n}": result.document(rows) for n, rows in enumerate(result.negatives[at].T, 1)}
     return result.pair_texts(at) | negatives | ({"scores": list(map(result.all_scores, at))} if with_scores else {})
 
 
-def _labeled_pairs(result: Result, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
+def _labeled_pairs(result: MinedTable, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
     rows = np.column_stack([result.positives[at], result.negatives[at]])
     anchor, place = np.nonzero(rows >= 0)
     columns = {
@@ -96,7 +96,7 @@ def _labeled_pairs(result: Result, at: np.ndarray, with_scores: bool) -> dict[st
     return columns | ({"score": scores.astype(np.float32)} if with_scores else {"label": (place == 0).astype(int)})
 
 
-def _labeled_lists(result: Result, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
+def _labeled_lists(result: MinedTable, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
     texts = iter(result.document((rows := np.column_stack([result.positives[at], result.negatives[at]]))[rows >= 0]))
     lists = [[next(texts) for _ in range(count)] for count in (rows >= 0).sum(axis=1)]
     columns = result.pair_texts(at) | {result.names[1]: lists}
@@ -105,7 +105,7 @@ def _labeled_lists(result: Result, at: np.ndarray, with_scores: bool) -> dict[st
     return columns | {"labels": [[1] + [0] * (len(texts) - 1) for texts in lists]}
 
 
-def _flag_embedding(result: Result, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
+def _flag_embedding(result: MinedTable, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
     """A line for each query. Its negatives are those of its weakest positive, so the margin holds for them all."""
     documents, lines = result.documents.to_numpy(object), []
     for same in pd.Series(at).groupby(result.contents[result.anchors[at]], sort=False).indices.values():
@@ -121,7 +121,7 @@ def _flag_embedding(result: Result, at: np.ndarray, with_scores: bool) -> dict[s
     return columns | {"query": _take(result.queries, rows)} | extras
 
 
-WRITERS: dict[str, Callable[[Result, np.ndarray, bool], dict[str, Any]]] = {
+WRITERS: dict[str, Callable[[MinedTable, np.ndarray, bool], dict[str, Any]]] = {
     "pairs": _pairs,
     "triplet": _triplets,
     "n-tuple": _tuples,

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from hardneg.experiments.data import meanings
+from hardneg.experiments.config.recipe import DataSettings
+from hardneg.experiments.data import ambiguity
+from hardneg.experiments.data.ambiguity import as_option
 from hardneg.experiments.data.inputs import SIDES
 from hardneg.experiments.data.manifest import SPLITS
 from hardneg.experiments.data.manifest_file import with_titles
-from hardneg.experiments.data.meanings import as_option
-from hardneg.experiments.data.tables import SPELLED, UNUSED
-from hardneg.experiments.mining.order import Order
-from hardneg.experiments.recipe import Data
+from hardneg.experiments.io.tables import SPELLED, UNUSED
+from hardneg.experiments.mining.settings import MiningSettings
 from hardneg.miners import InputError
 
 ANCHORS, POSITIVES = ("query", "anchor", "question"), ("reference", "positive", "answer", "passage", "document")
@@ -23,7 +23,7 @@ OWN = ("id", "label", "split", "role", "site", "lat", "lon", "easting", "northin
 
 
 @dataclass(frozen=True)
-class Converted:
+class ConvertedTable:
     """A manifest's table. Row i came from the file's row `origins[i]`, out of `records`. `spare` are its negatives."""
 
     table: pd.DataFrame
@@ -35,7 +35,7 @@ class Converted:
     had_scores: bool = False
 
 
-def convert(table: pd.DataFrame, order: Order, settings: Data) -> Converted:
+def convert(table: pd.DataFrame, order: MiningSettings, settings: DataSettings) -> ConvertedTable:
     """Return one row for each anchor and positive, whichever format the table is in.
 
     Raises:
@@ -52,7 +52,7 @@ def convert(table: pd.DataFrame, order: Order, settings: Data) -> Converted:
             table = _with_all_content(table, kind, texts, negatives, source)
     origins = np.arange(len(table))
     if kind == "manifest":
-        return Converted(table, origins, len(table), [])
+        return ConvertedTable(table, origins, len(table), [])
     names = ("query", "pos") if kind == "flag-embedding" else _two_texts(texts)
     needed = {"labeled-pair": "label", "labeled-list": "scores" if "scores" in table else "labels"}.get(kind)
     if len(names) < 2 or any(name and name not in table for name in (*names, needed)):
@@ -86,13 +86,13 @@ def convert(table: pd.DataFrame, order: Order, settings: Data) -> Converted:
     own = (spelled[0], "positive" if kind == "flag-embedding" else spelled[1])
     training = table["split"].str.lower().map(SPLITS) == "train" if "split" in table else slice(None)
     spare = list(dict.fromkeys(text for column in listed for row in column[training] for text in row if text))
-    return Converted(
+    return ConvertedTable(
         rows[keep].reset_index(drop=True), origins[keep], len(table), spare, kind, own, "neg_scores" in table
     )
 
 
 def _with_grades(
-    table: pd.DataFrame, kind: str, texts: list[str], order: Order, settings: Data
+    table: pd.DataFrame, kind: str, texts: list[str], order: MiningSettings, settings: DataSettings
 ) -> tuple[pd.DataFrame, str]:
     """The table and its format. Grades become a `label` of 1 or 0, and a column that may hold them is refused."""
     source = order.manifest
@@ -106,10 +106,10 @@ def _with_grades(
     else:
         names = names or _first_two_texts(table, texts)
         exempt = {*names, *OWN, settings.holdout.lower(), *(settings.slices or ())} - {"label"}
-    column = meanings.grade_column(table, names[0], exempt) if names else None
+    column = ambiguity.grade_column(table, names[0], exempt) if names else None
     if column and not graded:
         raise InputError(
-            f"{meanings.doubt_about_grades(source, table, column)} If it does, add --labels grades. "
+            f"{ambiguity.doubt_about_grades(source, table, column)} If it does, add --labels grades. "
             "If every row is a matching pair, add --labels identities."
         )
     if not graded or (kind == "labeled-pair" and not names):
@@ -119,7 +119,7 @@ def _with_grades(
         raise InputError(f"{source} has no column of grades beside two of texts. Name it with --column label=NAME.")
     if kind in ("triplet", "n-tuple"):
         return table.drop(columns=column), kind
-    grades = meanings.grades(table[column])
+    grades = ambiguity.grades(table[column])
     for cell in table[column][grades.isna() | (grades != grades.round())].head(1):
         raise InputError(
             f"{source}: {column} must hold a whole number for each pair, above 0 for a match, or true or false, "
@@ -135,27 +135,27 @@ def _with_all_content(
 ) -> pd.DataFrame:
     """Refuses a table of which this format would drop or garble a part."""
     if kind == "flag-embedding":
-        meanings.refuse_lists(table, ["query"], source, as_option)
+        ambiguity.refuse_lists(table, ["query"], source, as_option)
         return table
     names = SIDES if kind == "manifest" else _two_texts(texts)
     read = names if kind in ("manifest", "pairs") else (*names, *negatives)
-    meanings.refuse_unread(table, read, source, as_option)
+    ambiguity.refuse_unread(table, read, source, as_option)
     lists = {"neg", *names[1:]} if kind == "labeled-list" else {"neg"}
-    meanings.refuse_lists(table, [name for name in (*read, "label") if name not in lists], source, as_option)
+    ambiguity.refuse_lists(table, [name for name in (*read, "label") if name not in lists], source, as_option)
     if kind == "manifest":
         return with_titles(table, source, as_option)
     for name in names[1:]:
-        meanings.refuse_unread_titles(table, table.attrs.get(SPELLED, {}).get(name, name), source, _keeping(kind))
+        ambiguity.refuse_unread_titles(table, table.attrs.get(SPELLED, {}).get(name, name), source, _keeping(kind))
     return table
 
 
-def _keeping(kind: str) -> meanings.Spelling:
+def _keeping(kind: str) -> ambiguity.Spelling:
     return lambda name, value: as_option(name, kind)
 
 
 def _first_two_texts(table: pd.DataFrame, texts: list[str]) -> tuple[str, ...]:
     """The two texts of a table whose third column, by any name, is not text."""
-    words = [name for name in texts if meanings.grades(table[name].head(100)).isna().any()]
+    words = [name for name in texts if ambiguity.grades(table[name].head(100)).isna().any()]
     return _two_texts(words) if len(texts) == 3 and "query" not in texts else ()
 
 

@@ -11,24 +11,24 @@ import numpy as np
 import pandas as pd
 
 from hardneg import __version__
-from hardneg.experiments.data import writing
+from hardneg.experiments.io import writing
+from hardneg.experiments.io.json_files import to_json
+from hardneg.experiments.io.storage import Storage, redacted, replacing_together
 from hardneg.experiments.mining import formats, record
-from hardneg.experiments.mining.blocks import Blocks
-from hardneg.experiments.mining.order import PATHS, Order
-from hardneg.experiments.mining.problem import Problem
-from hardneg.experiments.mining.source import Source
-from hardneg.experiments.runs import to_json
-from hardneg.experiments.storage import Storage, redacted, replacing_together
+from hardneg.experiments.mining.blocks import BlockSearch
+from hardneg.experiments.mining.inputs import MiningInputs
+from hardneg.experiments.mining.rows import MiningRows
+from hardneg.experiments.mining.settings import PATHS, MiningSettings
 from hardneg.miners import InputError
-from hardneg.miners.offline.blocks import FILTERS, REASONS, Mined
+from hardneg.miners.negatives.miner import FILTERS, REASONS, MinedNegatives
 
 WRITING = "writing"  # a file among the blocks while the output takes its place. It holds the order
 
 
 @dataclass(frozen=True)
-class Output:
+class MiningOutput:
     path: Path
-    order: Order
+    order: MiningSettings
 
     def beside(self, suffix: str) -> Path:
         return self.path.with_name(self.path.name + suffix)
@@ -59,7 +59,7 @@ class Output:
                 if self.work.exists() and not any(self.work.glob("*.npz")):
                     shutil.rmtree(self.work)
 
-    def check(self, source: Source) -> None:
+    def check(self, source: MiningRows) -> None:
         """A trainer's format needs the items themselves, and must hand them over unchanged."""
         manifest, rows = source.data.manifest, np.union1d(source.anchors, source.candidates)
         for view in source.data.views if self.order.format != "pairs" else ():
@@ -71,14 +71,14 @@ class Output:
                 problem = f"a spreadsheet would run its {view.side} as a formula. Write .jsonl or .parquet."
                 manifest[rows].refuse(writing.harmful(manifest.table[view.side].iloc[rows]), problem)
 
-    def write(self, problem: Problem, blocks: Blocks, mined: Mined) -> dict[str, Any]:
+    def write(self, problem: MiningInputs, blocks: BlockSearch, mined: MinedNegatives) -> dict[str, Any]:
         """Write the output, its pairs and its record, all or none, and return the record."""
         order, source = problem.order, problem.source
         table, names, blank = source.data.manifest.table, source.converted.names, pd.Series([], dtype=str)
-        result = formats.Result(
+        result = formats.MinedTable(
             *(source.anchors, blocks.positives, blocks.anchors.positive_scores, mined.negatives, mined.scores),
             *(table["id"], table.get("query", blank), table.get(source.data.views[-1].side, blank)),
-            *(problem.relations.contents.queries, names, table.filter(["prompt", "type"])),
+            *(problem.relations.queries.contents, names, table.filter(["prompt", "type"])),
         )
         scores = order.scores or (source.converted.had_scores and order.format == "flag-embedding")
         paths = [self.path, *([] if order.format == "pairs" else [self.beside(record.PAIRS)])]
@@ -100,7 +100,7 @@ class Output:
         return content
 
     def _record(
-        self, problem: Problem, blocks: Blocks, mined: Mined, result: formats.Result, rows: int
+        self, problem: MiningInputs, blocks: BlockSearch, mined: MinedNegatives, result: formats.MinedTable, rows: int
     ) -> dict[str, Any]:
         order, source = problem.order, problem.source
         table = source.data.manifest.table
@@ -114,11 +114,11 @@ class Output:
             "hashes": problem.hashes,
             "counts": {
                 "anchors": len(source.anchors),
-                "candidates": len(blocks.gallery),
+                "candidates": len(blocks.candidate_set),
                 "pairs": int((mined.negatives >= 0).sum()),
                 "rows": rows,
                 "held_out": int(source.held_out.sum()),
-                "copies": len(source.candidates) - len(blocks.gallery),
+                "copies": len(source.candidates) - len(blocks.candidate_set),
                 "without_a_positive": int((blocks.positives < 0).sum()),
                 "not_in_the_format": int((result.usable("pairs") & ~result.usable(order.format)).sum()),
                 "escaped_ids": int(writing.formulas(table["id"]).sum()) * ids_in_a_sheet,

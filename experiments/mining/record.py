@@ -10,10 +10,10 @@ import pandas as pd
 from hardneg.experiments import migrations
 from hardneg.experiments.data.verdicts import SETTLED
 from hardneg.experiments.data.views import Progress
-from hardneg.experiments.mining.order import Order
-from hardneg.experiments.mining.problem import Problem
-from hardneg.experiments.runs import read_json
-from hardneg.experiments.storage import Storage
+from hardneg.experiments.io.json_files import read_json
+from hardneg.experiments.io.storage import Storage
+from hardneg.experiments.mining.inputs import MiningInputs
+from hardneg.experiments.mining.settings import MiningSettings
 from hardneg.miners import InputError
 
 FORMAT = 2
@@ -26,13 +26,13 @@ def file_hash(path: Path) -> str:
 
 
 @dataclass(frozen=True)
-class Record:
+class MiningRecord:
     path: Path
     content: dict[str, Any]
-    order: Order
+    order: MiningSettings
 
     @classmethod
-    def read(cls, name: str | Path) -> Record:
+    def read(cls, name: str | Path) -> MiningRecord:
         """`name` is the record, or the file that it describes."""
         path = Path(str(name).removesuffix(SUFFIX) + SUFFIX).expanduser()
         if not path.is_file():
@@ -40,20 +40,20 @@ class Record:
         content = read_json(Storage(path.parent), path.name, FORMAT)
         try:
             order = migrations.mining_order(content["order"], content["format"])
-            return cls(path, content, Order.restored(order, path.parent))
+            return cls(path, content, MiningSettings.restored(order, path.parent))
         except (KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged, or is not a record of hardneg mine.") from error
 
-    def problem(self, progress: Progress, **options: Any) -> Problem:
+    def problem(self, progress: Progress, **options: Any) -> MiningInputs:
         """The inputs, which must be as they were. Verdicts that were added since do not count.
 
         `options` are those of `Problem.load`.
         """
         verdicts = pd.DataFrame(self.content["verdicts"], columns=SETTLED, dtype=str)
-        problem = Problem.load(self.order, self.path.parent, progress, verdicts=verdicts, **options)
+        problem = MiningInputs.load(self.order, self.path.parent, progress, verdicts=verdicts, **options)
         hashes = problem.hashes
-        if (model := problem.model) and self.content["format"] == 1:
-            old = migrations.model_hash_of_format_1(model.recipe.encoder, model.inputs, model.towers)
+        if (embedder := problem.embedder) and self.content["format"] == 1:
+            old = migrations.model_hash_of_format_1(embedder.recipe.encoder, embedder.inputs, embedder.model.towers)
             hashes = hashes | {"model": old}
         for name, then in self.content["hashes"].items():
             if hashes.get(name) != then:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from hardneg.experiments.config.recipe import DataSettings
 from hardneg.experiments.data import splits
 from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.views import ABSENT
-from hardneg.experiments.recipe import Data
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class RunSplits:
     trained_on: pd.DataFrame
     held_out: pd.DataFrame
 
-    def holds_out(self, data: Dataset, own: int, settings: Data) -> np.ndarray:
+    def holds_out(self, data: Dataset, own: int, settings: DataSettings) -> np.ndarray:
         """Which of the first `own` rows are the run's held-out ones, or share a query or a label with those alone."""
         rows = _keys(data)
         found = _among(rows, self.held_out, ["id", "content"])
@@ -27,7 +27,7 @@ class RunSplits:
             found |= _known(rows[name]) & _among(rows, self.held_out, [name]) & ~_among(rows, self.trained_on, [name])
         return found & (np.arange(len(data)) < own)
 
-    def refuse_seen(self, data: Dataset, held_out: np.ndarray, settings: Data, files: bool) -> None:
+    def refuse_seen(self, data: Dataset, held_out: np.ndarray, settings: DataSettings, files: bool) -> None:
         """A model that was trained on held-out rows would pass on what it knows of them."""
         rows, scored = _keys(data), held_out & (data.manifest.column("role") != "gallery")
         for names in [["content"] if files else ["id", "content"], *([name] for name in self._label(data, settings))]:
@@ -39,7 +39,7 @@ class RunSplits:
                     "Mine with a model that has seen training rows only.",
                 )
 
-    def _label(self, data: Dataset, settings: Data) -> list[str]:
+    def _label(self, data: Dataset, settings: DataSettings) -> list[str]:
         return ["label"] * (splits.held_out_unit(data.manifest, settings) == "label" and "label" in self.trained_on)
 
 

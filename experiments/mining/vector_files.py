@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from hardneg.experiments import limits
 from hardneg.experiments.data.dataset import Dataset
+from hardneg.experiments.io import limits
 from hardneg.miners import InputError, Metric
 
 BYTES_AT_ONCE = 1 << 25
 
 
 @dataclass(frozen=True)
-class Rows:
+class VectorRows:
     """Row i is the vector at `places[i]` of the files, end to end. A file is mapped only while it is read."""
 
     files: list[Path]
@@ -23,7 +23,7 @@ class Rows:
     places: np.ndarray
 
     @classmethod
-    def of(cls, files: list[Path], places: np.ndarray) -> Rows:
+    def of(cls, files: list[Path], places: np.ndarray) -> VectorRows:
         return cls(files, [len(mapped(file)) for file in files], places)
 
     def __len__(self) -> int:

@@ -7,11 +7,11 @@ import numpy as np
 from hardneg.experiments.report import label, page
 from hardneg.experiments.report.charts import Axis, Chart, Point
 from hardneg.experiments.studies.comparison import BUDGETS, Comparison, History, spent
-from hardneg.experiments.studies.ledger import Ledger
 from hardneg.experiments.studies.ranking import described
+from hardneg.experiments.studies.state import StudyState
 
 
-def render(comparison: Comparison, ledger: Ledger, histories: dict[str, dict[int, History]], result: Any) -> bytes:
+def render(comparison: Comparison, ledger: StudyState, histories: dict[str, dict[int, History]], result: Any) -> bytes:
     def curve(runs: dict[int, History], budget: str) -> list[Point]:
         costs = np.mean([spent(history, budget) for history in runs.values()], axis=0)
         scores = np.mean([[r["metrics"][f"val/{ledger.metric}"] for r in history] for history in runs.values()], axis=0)

@@ -5,17 +5,18 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
-from hardneg.experiments import runs
+from hardneg.experiments.config.yaml_files import to_yaml
 from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.inputs import Inputs, Preview
 from hardneg.experiments.data.views import View
 from hardneg.experiments.evaluation import Figure
-from hardneg.experiments.job import Job
-from hardneg.experiments.overrides import to_yaml
+from hardneg.experiments.io.json_files import to_json
 from hardneg.experiments.report import label, page
 from hardneg.experiments.report.charts import Axis, Chart, Point
-from hardneg.experiments.training.checkpoints import final_state
-from hardneg.experiments.training.stopwatch import PHASES
+from hardneg.experiments.runs import folder
+from hardneg.experiments.runs.checkpoints import final_state
+from hardneg.experiments.training.job import TrainingJob
+from hardneg.miners.refresh.stopwatch import PHASES
 
 CHARTS = {
     "Validation recall": ["val/recall_at_1", "val/recall_at_5", "val/recall_at_10"],
@@ -30,19 +31,19 @@ MOST_ROWS = 50  # of one slice's table
 
 
 def conclude(
-    job: Job, outcome: dict[str, Any], before_the_end: Callable[[dict[str, Any]], None] = lambda _: None
+    job: TrainingJob, outcome: dict[str, Any], before_the_end: Callable[[dict[str, Any]], None] = lambda _: None
 ) -> dict[str, Any]:
     """Write the report of what the loop returned, and then the result, which marks the run as finished."""
-    result: dict[str, Any] = {"format": runs.RESULT_FORMAT} | outcome
-    job.run.storage.write(runs.REPORT, render(job, result.pop("figures"), result))
+    result: dict[str, Any] = {"format": folder.RESULT_FORMAT} | outcome
+    job.run.storage.write(folder.REPORT, render(job, result.pop("figures"), result))
     before_the_end(result)
-    job.run.storage.write(runs.RESULT, runs.to_json(result))
+    job.run.storage.write(folder.RESULT, to_json(result))
     return result
 
 
-def render(job: Job, figures: list[Figure], result: dict[str, Any]) -> bytes:
+def render(job: TrainingJob, figures: list[Figure], result: dict[str, Any]) -> bytes:
     state = final_state(job.run)
-    history, train, inputs = state.history, job.data.split("train"), job.recipe.build("inputs")
+    history, train, inputs = state.history, job.data.dataset.split("train"), job.recipe.build("inputs")
     epochs, switches = (
         Axis.over([1, len(history)], whole=True),
         [b for a, b in pairwise(history) if a["stage"] != b["stage"]],
@@ -66,7 +67,7 @@ def render(job: Job, figures: list[Figure], result: dict[str, Any]) -> bytes:
         name=job.recipe.name,
         recipe=job.recipe,
         settings=to_yaml(job.recipe),
-        counts=job.counts(),
+        counts=job.data.counts(),
         galleries=job.galleries(),
         result=result,
         charts=charts,

@@ -9,15 +9,15 @@ import numpy as np
 from hardneg.experiments.report import page
 from hardneg.experiments.report.charts import Axis, Chart, Point
 from hardneg.experiments.studies import ranking
-from hardneg.experiments.studies.ledger import Ledger, Trial
 from hardneg.experiments.studies.space import LISTS, Dimension
+from hardneg.experiments.studies.state import StudyState, Trial
 from hardneg.experiments.studies.sweep import Sweep
 
 BINS = 4  # of a range, in a heat map
 MOST_PAIRS = 15
 
 
-def render(sweep: Sweep, ledger: Ledger, result: dict[str, Any]) -> bytes:
+def render(sweep: Sweep, ledger: StudyState, result: dict[str, Any]) -> bytes:
     scored = [trial for trial in ledger.trials if trial.status in ("done", "stopped")]
     return page(
         "sweep.html",

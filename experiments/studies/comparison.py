@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from hardneg.experiments.overrides import Layer, Request, parse_overrides
-from hardneg.experiments.recipe import Recipe, flatten
-from hardneg.experiments.studies.ledger import Ledger
+from hardneg.experiments.config.recipe import Recipe, flatten
+from hardneg.experiments.config.request import Overrides, RecipeRequest, parse_overrides
+from hardneg.experiments.runs.checkpoints import final_state
+from hardneg.experiments.studies.state import StudyState
 from hardneg.experiments.studies.sweep import FIXED, SWEPT_DATA
-from hardneg.experiments.training.checkpoints import final_state
-from hardneg.experiments.training.stopwatch import PHASES
 from hardneg.miners import InputError
+from hardneg.miners.refresh.stopwatch import PHASES
 
 BASELINE, RECIPE = "baseline", "recipe"
 BUDGETS = {"end": "at the end", "steps": "at equal steps", "seconds": "at equal time"}
@@ -27,12 +27,12 @@ History = list[dict[str, Any]]
 class Comparison:
     """`arms` holds each variant's overrides, by name, the baseline's first."""
 
-    request: Request
-    arms: dict[str, Layer]
+    request: RecipeRequest
+    arms: dict[str, Overrides]
     seeds: list[int]
 
     @classmethod
-    def parse(cls, request: Request, variants: Sequence[str], seeds: int) -> Comparison:
+    def parse(cls, request: RecipeRequest, variants: Sequence[str], seeds: int) -> Comparison:
         recipe = request.recipe()
         try:
             arms = {text: flatten(parse_overrides(shlex.split(text))) for text in variants}
@@ -54,14 +54,14 @@ class Comparison:
             raise InputError("The recipe is its own baseline, so there is nothing to compare. Add a --variant.")
         return cls(request, {name: arms[name] for name in distinct}, [recipe.seed + at for at in range(seeds)])
 
-    def points(self) -> list[Layer]:
+    def points(self) -> list[Overrides]:
         """Seed by seed, so that the runs of one seed share the machine's conditions."""
         return [{"variant": name, "seed": seed} for seed in self.seeds for name in self.arms]
 
-    def recipe(self, point: Layer) -> Recipe:
+    def recipe(self, point: Overrides) -> Recipe:
         return self.request.plus(self.arms[point["variant"]] | {"seed": point["seed"]}).recipe()
 
-    def histories(self, ledger: Ledger) -> dict[str, dict[int, History]]:
+    def histories(self, ledger: StudyState) -> dict[str, dict[int, History]]:
         """Of the runs that ended well, by variant and seed."""
         found: dict[str, dict[int, History]] = {name: {} for name in self.arms}
         for trial in ledger.trials:

@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from hardneg.experiments.studies.ledger import Trial
+from hardneg.experiments.studies.state import Trial
 from hardneg.miners import Planner
 
 RUNGS = (4, 2)  # trials are compared after a quarter and after a half of their epochs

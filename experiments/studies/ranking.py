@@ -5,14 +5,14 @@ from typing import Any
 
 import pandas as pd
 
-from hardneg.experiments.data.writing import escaped
-from hardneg.experiments.studies.ledger import Ledger, Trial
+from hardneg.experiments.io.writing import escaped
+from hardneg.experiments.studies.state import StudyState, Trial
 from hardneg.miners import InputError
 
 ORDER = ("done", "stopped", "failed", "unfinished")
 
 
-def ranked(ledger: Ledger) -> list[Trial]:
+def ranked(ledger: StudyState) -> list[Trial]:
     """Best first, by validation score. Trials that ran to their end come before those that did not."""
     trials = sorted(ledger.trials, key=lambda trial: (ORDER.index(trial.status), -max(trial.scores, default=0)))
     if trials[0].status == "failed":
@@ -29,7 +29,7 @@ def described(settings: dict[str, Any]) -> str:
     return " ".join(f"{key}={shown(value)}" for key, value in settings.items())
 
 
-def rows(ledger: Ledger) -> list[dict[str, Any]]:
+def rows(ledger: StudyState) -> list[dict[str, Any]]:
     return [
         {"trial": trial.number}
         | {key: shown(value) for key, value in trial.settings.items()}
@@ -39,6 +39,6 @@ def rows(ledger: Ledger) -> list[dict[str, Any]]:
     ]
 
 
-def to_csv(ledger: Ledger) -> bytes:
+def to_csv(ledger: StudyState) -> bytes:
     table = pd.DataFrame(rows(ledger)).astype(str)
     return table.apply(escaped).to_csv(index=False).encode()

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hardneg.experiments.overrides import Layer
+from hardneg.experiments.config.request import Overrides
 from hardneg.miners.errors import InputError, choices
 
 LISTS, RANGES = ("grid", "choice"), ("uniform", "log-uniform", "integer")
@@ -61,7 +61,7 @@ class Dimension:
 Space = dict[str, Dimension]
 
 
-def grid(space: Space) -> Iterator[Layer]:
+def grid(space: Space) -> Iterator[Overrides]:
     for key, dimension in space.items():
         if dimension.points() is None:
             raise InputError(f"A grid search needs lists of values, but space.{key} is {dimension.kind}.")
@@ -70,12 +70,12 @@ def grid(space: Space) -> Iterator[Layer]:
     return (dict(zip(space, values, strict=True)) for values in product(*(d.points() for d in space.values())))
 
 
-def at_random(space: Space, seed: int) -> Iterator[Layer]:
+def at_random(space: Space, seed: int) -> Iterator[Overrides]:
     rng = np.random.default_rng(seed)
     return ({key: dimension.draw(rng) for key, dimension in space.items()} for _ in count())
 
 
-def by_optuna(space: Space, seed: int, known: list[tuple[Layer, float]], random_first: int) -> Iterator[Layer]:
+def by_optuna(space: Space, seed: int, known: list[tuple[Overrides, float]], random_first: int) -> Iterator[Overrides]:
     """Optuna's TPE. Its study is rebuilt from the `known` scores, so there is no state to save."""
     import optuna
     from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution

@@ -10,12 +10,13 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field, ValidationError
 
-from hardneg.experiments import parts
-from hardneg.experiments.overrides import Layer, Request, parse_overrides, read_yaml
-from hardneg.experiments.recipe import Recipe, Section, flatten
+from hardneg.experiments.config import parts
+from hardneg.experiments.config.recipe import Recipe, Section, flatten
+from hardneg.experiments.config.request import Overrides, RecipeRequest, parse_overrides
+from hardneg.experiments.config.yaml_files import read_yaml
 from hardneg.experiments.studies import space as spaces
-from hardneg.experiments.studies.ledger import Ledger
 from hardneg.experiments.studies.space import LISTS, RANGES, Dimension, Space
+from hardneg.experiments.studies.state import StudyState
 from hardneg.miners.errors import InputError, choices
 
 SWEEPS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
@@ -24,7 +25,7 @@ FIXED = ("data", "evaluator", "hardware", "name", "baseline")  # or trials could
 DRAWS = 2000  # without a new, possible point, after which the space counts as used up
 
 
-class Settings(Section):
+class SweepSettings(Section):
     """docs/sweeps.md explains each key."""
 
     recipe: str
@@ -40,9 +41,9 @@ class Settings(Section):
 @dataclass(frozen=True)
 class Sweep:
     name: str
-    request: Request
+    request: RecipeRequest
     space: Space
-    settings: Settings
+    settings: SweepSettings
 
     @classmethod
     def parse(cls, source: str, overrides: Sequence[str] = ()) -> Sweep:
@@ -54,24 +55,24 @@ class Sweep:
         if not isinstance(given, dict):
             raise InputError(f"{path} must hold a sweep: a recipe, and a space.")
         given["space"] = _dotted(given.get("space"))
-        pinned: Layer = {}
+        pinned: Overrides = {}
         for key, value in parse_overrides(overrides).items():
             if key.startswith("space.") and isinstance(given["space"], dict):
                 given["space"][key.removeprefix("space.")] = value
-            elif key in Settings.model_fields:
+            elif key in SweepSettings.model_fields:
                 given[key] = _dotted(value) if key == "space" else value
             else:
                 pinned |= flatten({key: value})
         try:
-            settings = Settings.model_validate(given)
+            settings = SweepSettings.model_validate(given)
         except ValidationError as error:
-            raise parts.explain(error, list(Settings.model_fields)) from error
+            raise parts.explain(error, list(SweepSettings.model_fields)) from error
         space = {key: Dimension.parse(key, value) for key, value in settings.space.items() if key not in pinned}
         if not space:
             raise InputError("Every key of the space is pinned by an override, so there is nothing to sweep.")
         search = settings.search or ("grid" if all(d.kind == "grid" for d in space.values()) else "random")
         trials = settings.trials or (None if search == "grid" else 10)
-        request = Request.parse(settings.recipe, folder=path.parent).plus(flatten(settings.set), path.parent)
+        request = RecipeRequest.parse(settings.recipe, folder=path.parent).plus(flatten(settings.set), path.parent)
         sweep = cls(
             path.stem,
             request.plus(pinned),
@@ -81,7 +82,7 @@ class Sweep:
         sweep._refuse_bad_keys()
         return sweep
 
-    def recipe(self, point: Layer) -> Recipe:
+    def recipe(self, point: Overrides) -> Recipe:
         return self.request.plus(flatten(point)).recipe()
 
     def base(self) -> Recipe:
@@ -100,7 +101,7 @@ class Sweep:
         space = {f"space.{key}": {d.kind: d.values} for key, d in self.space.items()}
         return space | self.settings.model_dump(exclude={"recipe", "set", "space", "workers"})
 
-    def next_point(self, ledger: Ledger, check: Callable[[Recipe], None]) -> Layer | None:
+    def next_point(self, ledger: StudyState, check: Callable[[Recipe], None]) -> Overrides | None:
         """A possible point that has not been tried. Impossible ones are noted in the ledger on the way."""
         settings = self.settings
         if settings.trials and len(ledger.trials) >= settings.trials:
@@ -143,7 +144,7 @@ class Sweep:
                     pass
 
 
-def _key(point: Layer) -> str:
+def _key(point: Overrides) -> str:
     return json.dumps(point, sort_keys=True)
 
 

@@ -7,31 +7,45 @@ from torch import Tensor
 
 from hardneg.miners import NEGATIVE, Index, Metric
 
-ROWS, NEGATIVES = 6, 5
+ROWS = 6
+NEGATIVES = 5  # for each row
 
 
-class Examples:
-    """One epoch's negatives of the same few rows: from the mined lists if there are any, else from the batch."""
+class WatchedExamples:
+    """One epoch's negatives of the same few rows: from the mined lists if there are any, else from their batch.
+
+    Args:
+        size: The number of training rows.
+        neighbours: The epoch's [N, K] mined lists, or None.
+
+    Attributes:
+        negatives: Those of each watched row that has been met so far, hardest first.
+    """
 
     def __init__(self, size: int, neighbours: np.ndarray | None) -> None:
-        self.watched = np.random.default_rng(0).permutation(size)[:ROWS].tolist()
+        self.rows = np.random.default_rng(0).permutation(size)[:ROWS].tolist()
         self.mined = neighbours is not None
-        self.found: dict[int, list[int]] = {}
+        self.negatives: dict[int, list[int]] = {}
         if neighbours is not None:
-            self.found = {row: [int(n) for n in neighbours[row, :NEGATIVES] if n >= 0] for row in self.watched}
+            for row in self.rows:
+                self.negatives[row] = [int(other) for other in neighbours[row, :NEGATIVES] if other >= 0]
 
-    def see(self, rows: np.ndarray, queries: Tensor, references: Tensor, relations: Tensor, metric: Metric) -> None:
-        for row in set(self.watched).intersection(rows.tolist()).difference(self.found):
-            at = int(np.argmax(rows == row))
-            negative = relations[at] == NEGATIVE
+    def observe(self, rows: np.ndarray, embeddings: list[Tensor], relations: Tensor, metric: Metric) -> None:
+        """Note the hardest negatives of any watched row among a batch's `rows`, unless it already has some."""
+        queries = embeddings[0]
+        references = embeddings[-1]
+        for row in set(self.rows).intersection(rows.tolist()).difference(self.negatives):
             if not (queries.isfinite().all() and references.isfinite().all()):
-                return  # the loop will name the step
-            query = queries[at].reshape(-1, queries.shape[-1]).mean(dim=0, keepdim=True)  # a map's mean stands for it
-            hardest = Index(references[negative], metric, allow_zeros=True).search(query, NEGATIVES).indices[0]
-            self.found[row] = rows[negative.cpu().numpy()][hardest.cpu().numpy()].tolist()
+                return  # the `DivergenceCheck` will name the step
+            place = int(np.argmax(rows == row))
+            is_negative = relations[place] == NEGATIVE
+            query = queries[place].reshape(-1, queries.shape[-1]).mean(dim=0, keepdim=True)  # a map's mean stands in
+            index = Index(references[is_negative], metric, allow_zeros=True)
+            hardest = index.search(query, NEGATIVES).indices[0]
+            self.negatives[row] = rows[is_negative.cpu().numpy()][hardest.cpu().numpy()].tolist()
 
     def added_to(self, kept: list[dict[str, Any]], epoch: int, stage: str) -> list[dict[str, Any]]:
-        """`kept` with this epoch. Only the first epoch of each stage and the latest are kept."""
+        """Return the examples `kept` so far, with this epoch's. Only each stage's first and the latest stay."""
         firsts = [old for at, old in enumerate(kept) if at == 0 or old["stage"] != kept[at - 1]["stage"]]
-        rows = [[row, *self.found.get(row, [])] for row in self.watched]
+        rows = [[row, *self.negatives.get(row, [])] for row in self.rows]
         return [*firsts, {"epoch": epoch, "stage": stage, "mined": self.mined, "rows": rows}]

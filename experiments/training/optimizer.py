@@ -1,4 +1,4 @@
-"""The optimiser, its schedule, and loss scaling for fp16."""
+"""The optimiser, its learning-rate schedule, and loss scaling for fp16."""
 
 import math
 from typing import Any
@@ -6,64 +6,92 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hardneg.experiments import recipe
-from hardneg.experiments.training.model import Model
+from hardneg.experiments.config.recipe import OptimizerSettings
+from hardneg.experiments.inference.embedder import Embedder
+from hardneg.experiments.runs.tensor_files import Tensors
 
 NORMS = ("Norm", "Norm1d", "Norm2d", "Norm3d")  # how the names of normalising layers end
+STEP_FACTOR = 0.1  # of the `step` schedule
 
 
-def rate_at(settings: recipe.Optimizer, start: float, end: float) -> float:
-    """The learning rate of the step that covers this share of the run, however many steps an epoch has."""
+def learning_rate(settings: OptimizerSettings, start: float, end: float) -> float:
+    """Return the learning rate of the step that covers the run from `start` to `end`, as shares of it from 0 to 1."""
     if end < settings.warmup:
         return settings.lr * end / settings.warmup
     if settings.decay == "cosine":
-        return settings.lr * (1 + math.cos(math.pi * max(0, start - settings.warmup) / (1 - settings.warmup))) / 2
-    return settings.lr * (0.1 if settings.decay == "step" and start >= settings.step_at else 1)
+        angle = math.pi * max(0, start - settings.warmup) / (1 - settings.warmup)
+        return settings.lr * (1 + math.cos(angle)) / 2
+    if settings.decay == "step" and start >= settings.step_at:
+        return settings.lr * STEP_FACTOR
+    return settings.lr
 
 
 def decayed_weights(encoders: nn.Module) -> set[nn.Parameter]:
-    """The matrices and kernels. Decay would pull biases, norms' gains and learned scalars to a meaningless zero."""
+    """Return the matrices and kernels. Decay would pull biases, norms' gains and learned scalars to a false zero."""
     layers = [layer for layer in encoders.modules() if not type(layer).__name__.endswith(NORMS)]
     return {weight for layer in layers for weight in layer.parameters(recurse=False) if weight.ndim > 1}
 
 
 class Optimizer:
-    def __init__(self, model: Model, settings: recipe.Optimizer) -> None:
-        self.settings, self.parameters = settings, [p for p in model.parameters() if p.requires_grad]
-        kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
-        decayed = set(self.parameters) if settings.weight_decay_on == "all" else decayed_weights(model.towers)
+    """Adam or AdamW, with clipping and loss scaling.
+
+    Args:
+        embedder: Has the model, its device and its precision.
+        settings: The recipe's `optimizer` section.
+    """
+
+    def __init__(self, embedder: Embedder, settings: OptimizerSettings) -> None:
+        self.settings = settings
+        self.parameters = [weight for weight in embedder.model.parameters() if weight.requires_grad]
+        decayed = set(self.parameters) if settings.weight_decay_on == "all" else decayed_weights(embedder.model.towers)
         groups: list[dict[str, Any]] = [
             {"params": [weight for weight in self.parameters if weight in decayed]},
             {"params": [weight for weight in self.parameters if weight not in decayed], "weight_decay": 0.0},
         ]
-        self.inner = kind(groups, settings.lr, weight_decay=settings.weight_decay, fused=True)
-        self.scaler = torch.amp.GradScaler(model.peers.device.type, enabled=model.precision == "fp16")
+        kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
+        self.adam = kind(groups, settings.lr, weight_decay=settings.weight_decay, fused=True)
+        self.scaler = torch.amp.GradScaler(embedder.workers.device.type, enabled=embedder.precision == "fp16")
 
-    def step(self, loss: Tensor, rate: float, teaches: Tensor) -> None:
-        """A batch that teaches nothing moves no weight, not even by momentum or decay. Only fp16 waits to know."""
-        for group in self.inner.param_groups:
+    @property
+    def rate(self) -> float:
+        """The learning rate of the last step."""
+        return self.adam.param_groups[0]["lr"]
+
+    def step(self, loss: Tensor, rate: float, has_anchors: Tensor) -> None:
+        """Compute the gradients of `loss`, and update the weights.
+
+        Args:
+            loss: A scalar.
+            rate: The learning rate.
+            has_anchors: A scalar on the loss's device. If it is false the batch taught nothing, and no weight moves,
+                not even by momentum or decay.
+        """
+        for group in self.adam.param_groups:
             group["lr"] = rate
-        self.inner.zero_grad()
+        self.adam.zero_grad()
         self.scaler.scale(loss).backward()
         if not self.scaler.is_enabled():
-            self.inner.found_inf = (~teaches).float()  # type: ignore[attr-defined]  # the fused step obeys it
-        elif not teaches:
+            # The fused step skips itself if this is set, so the host need not wait for the GPU to learn the answer.
+            self.adam.found_inf = (~has_anchors).float()  # type: ignore[attr-defined]
+        elif not has_anchors:  # the scaler sets `found_inf` itself, so here the host must wait
             return
         if self.settings.clip_value:
-            self.scaler.unscale_(self.inner)
+            self.scaler.unscale_(self.adam)
             torch.nn.utils.clip_grad_value_(self.parameters, self.settings.clip_value)
-        self.scaler.step(self.inner)
+        self.scaler.step(self.adam)
         self.scaler.update()
 
-    def tensors(self) -> dict[str, Tensor]:
-        state = self.inner.state_dict()["state"]
-        return {f"{at}/{name}": value for at, moments in state.items() for name, value in moments.items()}
+    def tensors(self) -> Tensors:
+        """Return Adam's moments, for a checkpoint."""
+        state = self.adam.state_dict()["state"]
+        return {f"{number}/{name}": value for number, moments in state.items() for name, value in moments.items()}
 
-    def restore(self, tensors: dict[str, Tensor], scaler: dict[str, float]) -> None:
-        state: dict[int, dict[str, Tensor]] = {}
+    def restore(self, tensors: Tensors, scaler: dict[str, float]) -> None:
+        """Go on from what `tensors()` and `scaler.state_dict()` returned."""
+        state: dict[int, Tensors] = {}
         for key, value in tensors.items():
-            at, name = key.split("/")
-            state.setdefault(int(at), {})[name] = value
-        self.inner.load_state_dict(self.inner.state_dict() | {"state": state})
+            number, name = key.split("/")
+            state.setdefault(int(number), {})[name] = value
+        self.adam.load_state_dict(self.adam.state_dict() | {"state": state})
         if scaler:
             self.scaler.load_state_dict(scaler)

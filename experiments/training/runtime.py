@@ -1,42 +1,56 @@
-"""Where the loop runs."""
+"""Where a trainer runs: among which workers, with which table, and to whom it reports."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from hardneg.experiments.data.views import Progress, quiet
-from hardneg.experiments.job import Job
-from hardneg.experiments.training.table import Table
+from hardneg.experiments.runs.state import EpochRecord
+from hardneg.experiments.training.job import TrainingJob
 from hardneg.miners import InputError
-from hardneg.miners.peers import Peers
-
-Record = dict[str, Any]  # an epoch's `epoch`, `stage`, `best_epoch`, `warning` and `metrics`
-
-
-def metrics_of(record: Record, group: str) -> dict[str, float]:
-    """One group of an epoch's metrics, such as `val` or `seconds`, by their bare names and in order."""
-    prefix = f"{group}/"
-    return {name.removeprefix(prefix): value for name, value in record["metrics"].items() if name.startswith(prefix)}
+from hardneg.miners.distributed import WorkerGroup
+from hardneg.miners.refresh.store import LocalStore
+from hardneg.miners.refresh.table import EmbeddingTable
 
 
-def _ignore(record: Record) -> None:
+def _ignore(record: EpochRecord) -> None:
     pass
+
+
+def new_table(job: TrainingJob) -> EmbeddingTable:
+    """Return an empty embedding table for the job's training rows."""
+    epoch = job.first_epoch()
+    store = LocalStore(len(epoch.relations), job.recipe.build("objective").metric)
+    return EmbeddingTable(job.recipe.build("planner"), epoch, store)
 
 
 @dataclass(frozen=True)
 class Runtime:
-    """The workers, the table that they share, and where the first of them sends news."""
+    """A trainer's surroundings.
 
-    peers: Peers
-    table: Table
+    Attributes:
+        workers: This worker's place among all of them.
+        table: The embedding table that they share.
+        progress: Is told how far each task is.
+        on_epoch: Is called on the first worker with each epoch's record, once its checkpoint is saved.
+    """
+
+    workers: WorkerGroup
+    table: EmbeddingTable
     progress: Progress = quiet
-    on_epoch: Callable[[Record], None] = _ignore
+    on_epoch: Callable[[EpochRecord], None] = _ignore
 
     @classmethod
-    def in_process(cls, job: Job, progress: Progress = quiet, on_epoch: Callable[[Record], None] = _ignore) -> Runtime:
-        if job.recipe.hardware.gpus_per_worker and not torch.cuda.is_available():
+    def in_process(
+        cls, job: TrainingJob, progress: Progress = quiet, on_epoch: Callable[[EpochRecord], None] = _ignore
+    ) -> Runtime:
+        """Return the runtime of a single worker in this process, on a GPU if there is one and the recipe allows.
+
+        Raises:
+            InputError: If the recipe asks for a GPU, and there is none.
+        """
+        gpus = job.recipe.hardware.gpus_per_worker
+        if gpus and not torch.cuda.is_available():
             raise InputError("hardware.gpus_per_worker asks for a GPU, but this machine has none.")
-        table = Table(*job.table_arguments())
-        return cls(Peers.alone(job.recipe.hardware.gpus_per_worker != 0), table, progress, on_epoch)
+        return cls(WorkerGroup.single(use_gpu=gpus != 0), new_table(job), progress, on_epoch)

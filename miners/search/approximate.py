@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from hardneg.miners.errors import refuse_unknown
-from hardneg.miners.search.exact import Found, Index, best_first
+from hardneg.miners.search.exact import Index, SearchResult, best_first
 from hardneg.miners.search.vectors import BLOCK, Metric, Vectors, score_pairs
 
-Method = Literal["exact", "ivf", "hnsw"]
+IndexKind = Literal["exact", "ivf", "hnsw"]
 
 FEWEST = 2048  # references. Fewer are searched exactly
 SAMPLE = 500  # queries, on which recall is measured
@@ -55,10 +55,12 @@ class Approximate(Index):
             self.faiss.add(self._floats(self.references[start : start + 16_384]))
         faiss.omp_set_num_threads(threads)
 
-    def search(self, queries: Any, k: int, ceiling: Any = None, groups: Any = None) -> Found:
+    def search(self, queries: Any, k: int, ceiling: Any = None, groups: Any = None) -> SearchResult:
         left, k = self._queries(queries, k, ceiling, groups), min(int(k), len(self))
         pending = torch.arange(len(left))
-        found = Found(left.factors.new_empty(len(left), k), pending.new_empty(len(left), k), torch.zeros_like(pending))
+        found = SearchResult(
+            left.factors.new_empty(len(left), k), pending.new_empty(len(left), k), torch.zeros_like(pending)
+        )
         for depth in (times * (k + 16) for times in DEPTHS):
             if len(pending) and 8 * depth < len(self):
                 for rows in pending.split(max(1, BLOCK // depth)):
@@ -68,7 +70,7 @@ class Approximate(Index):
         found.scores[pending], found.indices[pending], found.above[pending] = self._whole.search(left[pending], k)
         return found
 
-    def _guess(self, queries: Vectors, k: int, depth: int) -> Found:
+    def _guess(self, queries: Vectors, k: int, depth: int) -> SearchResult:
         import faiss
 
         faiss.omp_set_num_threads(torch.get_num_threads())
@@ -83,15 +85,15 @@ class Approximate(Index):
             indices.masked_fill_(queries.groups[:, None] == self.groups[indices], -1)
         scores = score_pairs(queries, torch.arange(len(queries)), self.references, indices, self.metric)
         over = scores > (torch.inf if queries.ceilings is None else queries.ceilings[:, None])
-        return Found(*best_first(scores.masked_fill_(over, -torch.inf), indices, k), over.sum(1))
+        return SearchResult(*best_first(scores.masked_fill_(over, -torch.inf), indices, k), over.sum(1))
 
     def _floats(self, vectors: Vectors) -> np.ndarray:
         return (vectors.scaled() - self.centre).float().numpy()
 
 
-def build_index(references: Any, metric: Metric, groups: Any, method: Method, device: Any = None) -> Index:
+def build_index(references: Any, metric: Metric, groups: Any, method: IndexKind, device: Any = None) -> Index:
     """The miners' index. It allows vectors of zeros, which a model in training may give for a while."""
-    refuse_unknown("index", method, get_args(Method))
+    refuse_unknown("index", method, get_args(IndexKind))
     if method == "exact" or len(references) < FEWEST:
         return Index(references, metric, groups, device, allow_zeros=True)
     return Approximate(references, metric, groups, method, allow_zeros=True)

@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hardneg.miners.compilation import CompileThreshold
 from hardneg.miners.errors import InputError, refuse_unknown
-from hardneg.miners.search.dense import Dense
-from hardneg.miners.search.frame import Frame
-from hardneg.miners.search.tiles import Tiles
-from hardneg.miners.search.vectors import TIE, Candidates, Metric, Vectors, as_matrix, refuse_zero_vectors, sort_keys
-from hardneg.miners.warmth import Warmth
+from hardneg.miners.search.centring import Centring
+from hardneg.miners.search.float64_screen import Float64Screen
+from hardneg.miners.search.tile_screen import TileScreen
+from hardneg.miners.search.vectors import TIE, Metric, Shortlist, Vectors, as_matrix, refuse_zero_vectors, sort_keys
 
 FEW = 48  # queries, for which rounding the references costs more than it saves
 MANY = 1000  # queries, for which a second rounding, to bytes, pays
 SMALL = 2e7  # work, below which float64 is as fast as any screen
 
-_screen_warmth = Warmth(worth=1.5e10)
+_screen_compiler = CompileThreshold(worth=1.5e10)
 
 
-class Found(NamedTuple):
+class SearchResult(NamedTuple):
     """[Q, k] float64 scores and int64 indices, best first, and how many references exceed each query's ceiling.
 
     Where groups or a ceiling leave fewer than k, minus infinity and -1 fill the list.
@@ -39,7 +39,7 @@ class Screen(Protocol):
     def at_once(self, k: int) -> int:
         """How many queries to pass in one call."""
 
-    def candidates(self, queries: Vectors, k: int) -> Candidates: ...
+    def candidates(self, queries: Vectors, k: int) -> Shortlist: ...
 
 
 def nearest(queries: Any, references: Any, k: int, metric: Metric = "cosine", ceiling: Any = None) -> tuple[Any, Any]:
@@ -108,7 +108,7 @@ class Index:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def search(self, queries: Any, k: int, ceiling: Any = None, groups: Any = None) -> Found:
+    def search(self, queries: Any, k: int, ceiling: Any = None, groups: Any = None) -> SearchResult:
         """As `nearest` does. `groups` are the queries'. The tensors are on the index's device."""
         left, k = self._queries(queries, k, ceiling, groups), int(k)
         if self._whole:
@@ -118,7 +118,7 @@ class Index:
             more = self._part(start).search(left, min(k, self._step, len(self) - start))
             scores = torch.cat([found.scores, more.scores], 1)
             indices = torch.cat([found.indices, more.indices + start], 1)
-            found = Found(*best_first(scores, indices, k), found.above + more.above)
+            found = SearchResult(*best_first(scores, indices, k), found.above + more.above)
         return found
 
     def _queries(self, queries: Any, k: int, ceiling: Any, groups: Any) -> Vectors:
@@ -162,10 +162,10 @@ class _Part:
         self._bytes: Any = None
         self._asked = 0
 
-    def search(self, queries: Vectors, k: int) -> Found:
+    def search(self, queries: Vectors, k: int) -> SearchResult:
         pending = torch.arange(len(queries), device=queries.rows.device)
         shape = len(queries), k
-        found = Found(queries.factors.new_empty(shape), pending.new_empty(shape), torch.zeros_like(pending))
+        found = SearchResult(queries.factors.new_empty(shape), pending.new_empty(shape), torch.zeros_like(pending))
         for screen in self._screens(queries, k) if len(queries) and k else ():
             unproven, blocks = [], list(pending.split(screen.at_once(k)))
             while blocks:
@@ -191,26 +191,26 @@ class _Part:
             if _on_gpu(references):
                 self._kept = self._kept or _gpu_screen()(references, self._frame(queries))
                 yield self._kept
-            elif self._kept or (_screen_warmth.pays(work) and self._asked > FEW):
+            elif self._kept or (_screen_compiler.pays(work) and self._asked > FEW):
                 yield from self._compiled(queries, k)
             else:
-                yield Tiles(references, self._frame(queries), centred=len(queries) > FEW)
-        yield Dense(references, self.metric)
+                yield TileScreen(references, self._frame(queries), centred=len(queries) > FEW)
+        yield Float64Screen(references, self.metric)
 
     def _compiled(self, queries: Vectors, k: int) -> Iterator[Screen]:
-        from hardneg.miners.search.integers import Bytes, Integers
+        from hardneg.miners.search.integer_screens import Int8Screen, Int16Screen
         from hardneg.miners.search.kernels import BYTES
 
         if BYTES and _bytes_pay(self._asked, len(queries), self.references, k):
-            self._bytes = self._bytes or Bytes(self.references, self._frame(queries))
+            self._bytes = self._bytes or Int8Screen(self.references, self._frame(queries))
             if self._bytes.suits(queries, k):
                 yield self._bytes
-        self._kept = self._kept or Integers(self.references, self._frame(queries))
+        self._kept = self._kept or Int16Screen(self.references, self._frame(queries))
         yield self._kept
         yield from self._kept.roomier(k)
 
-    def _frame(self, queries: Vectors) -> Frame:
-        return Frame(queries.centre(), self.references.centre(), self.metric)
+    def _frame(self, queries: Vectors) -> Centring:
+        return Centring(queries.centre(), self.references.centre(), self.metric)
 
 
 def best_first(scores: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -229,12 +229,12 @@ def _on_gpu(references: Vectors) -> bool:
     return references.rows.is_cuda
 
 
-def _gpu_screen() -> type[Tiles]:
+def _gpu_screen() -> type[TileScreen]:
     if os.environ.get("HARDNEG_TRITON") == "1" and find_spec("triton"):
-        from hardneg.miners.search.fused import Fused
+        from hardneg.miners.search.triton_screen import TritonScreen
 
-        return Fused
-    return Tiles
+        return TritonScreen
+    return TileScreen
 
 
 def _rows_that_fit(references: Tensor, device: torch.device) -> int:

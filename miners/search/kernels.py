@@ -12,7 +12,7 @@ from numba.core.codegen import get_host_cpu_features
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
-from hardneg.miners.warmth import compile_cached
+from hardneg.miners.compilation import compile_cached
 
 # A tile of ROWS queries by COLUMNS references has its sums in registers: 32 wide ones, or 16 narrow ones.
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES

@@ -64,7 +64,7 @@ class Vectors:
         return self[:: max(1, len(self) // 101)].scaled().median(dim=0).values
 
 
-class Candidates(NamedTuple):
+class Shortlist(NamedTuple):
     """A screen's answer. Each `proven` query's k best are among its `indices`, which rise.
 
     `scores` are float64, and minus infinity in an empty place. `above` counts the references that were dropped

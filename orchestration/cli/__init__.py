@@ -20,6 +20,7 @@ from hardneg.orchestration.cli.common import (
     PrecisionName,
     QueryPrompt,
     TrustRemoteCode,
+    Verbose,
     columns,
     command,
     errors,
@@ -32,13 +33,15 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 RECIPES = "earth, glyphs, images, text, sample4geo, minkloc3d, lvs, avsd, lap, semi-hard"
 SWEEPS = "earth-dss, glyphs-margin, minkloc3d-radii, lvs-thresholds, lap-noise"
 
-Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="As in epochs=16.")]
+OverrideArguments = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="As in epochs=16.")]
 Out = Annotated[str | None, Option(metavar="DIR", help="A path or URI. Give it again to resume.")]
 RecipeName = Annotated[str, Argument(help=f"A YAML file, or one of: {RECIPES}.")]
 
 
 @app.callback(invoke_without_command=True)
-def hardneg(version: Annotated[bool, Option("--version", help="Print the version.")] = False) -> None:
+def hardneg(
+    version: Annotated[bool, Option("--version", help="Print the version.")] = False, verbose: Verbose = False
+) -> None:
     """Hard-negative mining for embedding models. Start with: hardneg train earth"""
     if version:
         print(f"hardneg {__version__}")
@@ -47,33 +50,35 @@ def hardneg(version: Annotated[bool, Option("--version", help="Print the version
 @app.command()
 def train(
     recipe: RecipeName,
-    overrides: Overrides = None,
+    overrides: OverrideArguments = None,
     out: Out = None,
     workers: Annotated[
         int | None, Option(min=0, metavar="N", help="0 runs without Ray. By default, one per GPU, or 1.")
     ] = None,
     column: Columns = None,
+    verbose: Verbose = False,
 ) -> None:
     """Train an embedding model on hard batches."""
     with command() as display:
-        from hardneg.experiments.overrides import Request
-        from hardneg.orchestration.train import train
+        from hardneg.experiments.config.request import RecipeRequest
+        from hardneg.orchestration.commands.train import train
 
-        train(Request.parse(recipe, with_columns(overrides, column)), out, workers, display)
+        train(RecipeRequest.parse(recipe, with_columns(overrides, column)), out, workers, display)
 
 
 @app.command()
 def sweep(
     sweep: Annotated[str, Argument(help=f"A YAML file, or one of: {SWEEPS}.")],
-    overrides: Overrides = None,
+    overrides: OverrideArguments = None,
     out: Out = None,
     workers: Annotated[int | None, Option(min=1, metavar="N", help="For each trial. By default, the sweep's.")] = None,
     column: Columns = None,
+    verbose: Verbose = False,
 ) -> None:
     """Search for a recipe's best settings, on Ray Tune."""
     with command() as display:
         from hardneg.experiments.studies.sweep import Sweep
-        from hardneg.orchestration.sweep import run_sweep
+        from hardneg.orchestration.commands.sweep import run_sweep
 
         settings = with_columns(overrides, column) + ([f"workers={workers}"] if workers else [])
         run_sweep(Sweep.parse(sweep, settings), out, display)
@@ -82,7 +87,7 @@ def sweep(
 @app.command()
 def compare(
     recipe: RecipeName,
-    overrides: Overrides = None,
+    overrides: OverrideArguments = None,
     variant: Annotated[
         list[str] | None, Option(metavar="'KEY=VALUE ...'", help="Another way to run it. May be repeated.")
     ] = None,
@@ -90,14 +95,15 @@ def compare(
     out: Out = None,
     workers: Annotated[int, Option(min=1, metavar="N", help="For each run.")] = 1,
     column: Columns = None,
+    verbose: Verbose = False,
 ) -> None:
     """Measure a recipe, and any variants, against its baseline."""
     with command() as display:
-        from hardneg.experiments.overrides import Request
+        from hardneg.experiments.config.request import RecipeRequest
         from hardneg.experiments.studies.comparison import Comparison
-        from hardneg.orchestration.compare import run_comparison
+        from hardneg.orchestration.commands.compare import run_comparison
 
-        request = Request.parse(recipe, with_columns(overrides, column))
+        request = RecipeRequest.parse(recipe, with_columns(overrides, column))
         run_comparison(Comparison.parse(request, variant or [], seeds), out, workers, display)
 
 
@@ -115,16 +121,18 @@ def evaluate(
     input_format: PlainManifest = None,
     precision: PrecisionName = None,
     as_json: Annotated[bool, Option("--json", help="Print the metrics as JSON.")] = False,
+    verbose: Verbose = False,
 ) -> None:
     """Score a run's best weights, overall and by slice."""
     with command() as display:
-        from hardneg.experiments import runs, trained
+        from hardneg.experiments.inference import scoring, trained
+        from hardneg.experiments.io.json_files import to_json
 
         data = given(manifest=manifest, labels=labels, na_labels=na_labels, input_format=input_format)
         choice = trained.ModelChoice(run, precision=precision)
-        result = trained.evaluate(choice, data | {"columns": columns(column)}, display.progress)
+        result = scoring.evaluate(choice, data | {"columns": columns(column)}, display.progress)
     if as_json:
-        print(runs.to_json(result).decode(), end="")
+        print(to_json(result).decode(), end="")
     else:
         display.metrics(result, result["galleries"], slices=True)
 
@@ -141,14 +149,16 @@ def embed(
     input_format: PlainManifest = None,
     column: Columns = None,
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
 ) -> None:
     """Write a vector for each row of a manifest."""
     with command() as display:
-        from hardneg.experiments import embedding, storage, trained
+        from hardneg.experiments.inference import trained, vector_folder
+        from hardneg.experiments.io import storage
 
         choice = trained.ModelChoice(model, query_prompt, document_prompt, precision, bool(trust_remote_code))
         data = given(manifest=manifest, columns=columns(column), input_format=input_format)
-        record = embedding.embed(choice, data, storage.Storage(out), overwrite, display.progress)
+        record = vector_folder.embed(choice, data, storage.Storage(out), overwrite, display.progress)
         display.say(f"Wrote {len(record['ids']):,} rows to {' and '.join(record['files'])} in {out}")
         if record["empty_cells"]:
             display.say(f"{record['empty_cells']:,} cells are empty, and their vectors are zeros.")
@@ -168,15 +178,18 @@ def distractors(
     input_format: PlainManifest = None,
     column: Columns = None,
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
 ) -> None:
     """Give each held-out question a frozen list of candidate answers."""
     with command() as display:
-        from hardneg.experiments import dialog_lists, parts, recipe, storage
+        from hardneg.experiments.config import parts, recipe
+        from hardneg.experiments.evaluation import dialog_lists
+        from hardneg.experiments.io import storage
 
         part = {"use": "candidates", "other_mixes": False}
         part |= given(near=near, popular=popular, random=random, words=words, seed=seed)
         display.status("drawing the lists")
-        data = recipe.Data(
+        data = recipe.DataSettings(
             manifest=manifest,
             columns=columns(column),
             **given(labels=labels, na_labels=na_labels, input_format=input_format),
@@ -192,11 +205,12 @@ def import_(
     folder: Annotated[Path, Argument(metavar="DIR", help="The data set, as downloaded.")],
     out: Annotated[str | None, Option(metavar="DIR", help="Gets the manifest and a recipe. By default, DIR.")] = None,
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
 ) -> None:
     """Turn a benchmark's folder into a manifest and a recipe."""
     with command() as display:
         from hardneg.experiments.importers import run_import
-        from hardneg.experiments.storage import Storage
+        from hardneg.experiments.io.storage import Storage
 
         imported, (manifest, recipe) = run_import(layout, folder.expanduser(), Storage(out or folder), overwrite)
         display.say(f"Wrote {len(imported.rows):,} rows to {manifest}")
@@ -210,10 +224,10 @@ def import_(
 
 
 @app.command()
-def ui(port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 5000) -> None:
+def ui(port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 5000, verbose: Verbose = False) -> None:
     """Open MLflow on the runs that were tracked here."""
     with errors():
-        from hardneg.orchestration.tracking_store import TrackingStore
+        from hardneg.orchestration.tracking.store import TrackingStore
 
         TrackingStore.from_environment().serve(port)
 

@@ -1,5 +1,6 @@
 """What the commands share: options, and how a mistake ends."""
 
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,21 @@ from typer import Option
 if TYPE_CHECKING:
     from hardneg.orchestration.display import Display
 
+
+def _log_to_stderr(verbose: bool) -> bool:
+    """Sends hardneg's own log to standard error. Other libraries' logs stay as they are."""
+    if verbose:
+        logger = logging.getLogger("hardneg")
+        logger.setLevel(logging.DEBUG)
+        logger.handlers = [handler := logging.StreamHandler()]
+        handler.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s"))
+        logger.propagate = False
+    return verbose
+
+
+Verbose = Annotated[
+    bool, Option("--verbose", "-v", callback=_log_to_stderr, help="Log each step of the work to standard error.")
+]
 Columns = Annotated[
     list[str] | None,
     Option("--column", metavar="OURS=YOURS", help="Map a column's name, as in query=question. May be repeated."),

@@ -15,6 +15,7 @@ from hardneg.orchestration.cli.common import (
     PrecisionName,
     QueryPrompt,
     TrustRemoteCode,
+    Verbose,
     columns,
     command,
     stop,
@@ -71,21 +72,22 @@ def mine(
     column: Columns = None,
     workers: Annotated[int, Option(min=0, metavar="N", help="Spread the work over a Ray cluster.")] = 0,
     overwrite: Overwrite = False,
+    verbose: Verbose = False,
 ) -> None:
     """Find hard negatives for each row of a table, for any trainer."""
-    own = ("manifest", "out", "column", "workers", "overwrite")
+    own = ("manifest", "out", "column", "workers", "overwrite", "verbose")
     given: dict[str, Any] = {name: v for name, v in context.params.items() if v is not None and name not in own}
     with command() as display:
         from hardneg.experiments.mining import record
-        from hardneg.experiments.mining.order import Order
-        from hardneg.orchestration.mine import run_mining
+        from hardneg.experiments.mining.settings import MiningSettings
+        from hardneg.orchestration.commands.mine import run_mining
 
         if not manifest.endswith(record.SUFFIX):
-            run_mining(Order.parse(manifest, columns(column), given), out, workers, overwrite, display)
+            run_mining(MiningSettings.parse(manifest, columns(column), given), out, workers, overwrite, display)
         elif given or column:
             stop("Error: A record holds all its settings. Give only --out, and --workers if you like.", 2)
         else:
-            run_mining(record.Record.read(manifest), out, workers, overwrite, display)
+            run_mining(record.MiningRecord.read(manifest), out, workers, overwrite, display)
 
 
 @audit.command()
@@ -96,10 +98,11 @@ def draw(
     random_share: Annotated[float, Option(min=0, max=1, help="Of the budget. The rest goes to suspects.")] = 0.5,
     family: Annotated[str | None, Option(metavar="COLUMN", help="Groups identities. By default, family.")] = None,
     seed: Annotated[int, Option(min=0)] = 0,
+    verbose: Verbose = False,
 ) -> None:
     """Choose the pairs to review, and write the reviewers' page."""
     with command() as display:
-        from hardneg.orchestration import audit
+        from hardneg.orchestration.commands import audit
 
         audit.draw(mined, out, budget, random_share, seed, family, display)
 
@@ -112,10 +115,11 @@ def add(
         str | None, Option(help="For lines that name none. Else each file is one more reviewer.")
     ] = None,
     role: Annotated[str | None, Option(help="person, adjudicator or model, for every line.")] = None,
+    verbose: Verbose = False,
 ) -> None:
     """Append reviewers' verdicts, and report."""
     with command() as display:
-        from hardneg.orchestration import audit
+        from hardneg.orchestration.commands import audit
 
         audit.add(folder, files, reviewer, role, display)
 
@@ -124,18 +128,19 @@ def add(
 def judge(
     folder: Folder,
     function: Annotated[str, Argument(metavar="MODULE:FUNCTION", help="Called with an anchor and a candidate.")],
+    verbose: Verbose = False,
 ) -> None:
     """Have your own function review the pairs, and report."""
     with command() as display:
-        from hardneg.orchestration import audit
+        from hardneg.orchestration.commands import audit
 
         audit.judge(folder, function, display)
 
 
 @audit.command()
-def report(folder: Folder) -> None:
+def report(folder: Folder, verbose: Verbose = False) -> None:
     """Report the false-negative rate, disagreement, and who supplies the hard pairs."""
     with command() as display:
-        from hardneg.orchestration import audit
+        from hardneg.orchestration.commands import audit
 
         audit.report(folder, display)

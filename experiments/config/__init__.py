@@ -1,0 +1,1 @@
+"""Recipes: the settings of a run, and how a user's files and overrides become one."""

@@ -1,0 +1,1 @@
+"""Builds or loads a model, and embeds data with it."""

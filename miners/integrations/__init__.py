@@ -1,0 +1,1 @@
+"""Hard batches for PyTorch's DataLoader and for sentence-transformers."""

@@ -1,0 +1,1 @@
+"""Finds hard negatives among all the references: search, filters, caps and assignment."""

@@ -1,0 +1,1 @@
+"""Planners decide which rows share a batch."""

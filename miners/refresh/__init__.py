@@ -1,0 +1,1 @@
+"""Keeps a planner's negatives up to date while a model trains."""

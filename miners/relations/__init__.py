@@ -1,0 +1,1 @@
+"""The one rule that says which pairs are positive, negative or unknown."""

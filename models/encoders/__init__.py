@@ -1,0 +1,1 @@
+"""Encoders turn pictures, texts, point clouds and sounds into embeddings."""

@@ -1,0 +1,1 @@
+"""Objectives turn a batch of embeddings into a loss."""
