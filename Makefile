@@ -6,7 +6,7 @@ UV := $(shell uv --version >/dev/null 2>&1 && echo uv || echo $(OWN_UV))
 NEEDS_UV := $(filter $(OWN_UV),$(UV))
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow lint bench constraints
+.PHONY: demo test test-slow lint bench docs constraints
 
 demo: .venv/.base
 	$(BIN)/hardneg train earth
@@ -33,6 +33,9 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/trials.py
+
+docs: .venv/.dev
+	$(BIN)/python docs/build_api.py
 
 # Moves every library to its latest release.
 constraints: | $(NEEDS_UV)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -300,3 +301,11 @@ def recipe_project(recipe, folder, pictures, text_model):
     own = {"earth": ["batch_size=16"], "images": SMALL_TIMM}
     own["sample4geo"] = [*SMALL_TIMM, "inputs.query_size=32", "planner.switch_epoch=2"]
     return [recipe, pairs, "epochs=2", *own[recipe]]
+
+
+SECRET = "hunter2"
+
+
+def assert_no_secret(folder, *outputs):
+    texts = [file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()]
+    assert texts and not any(SECRET.encode() in text for text in [*texts, *map(str.encode, outputs)])

@@ -180,7 +180,8 @@ def test_the_gradient_is_the_numerical_one(mining):
         (torch.eye(4), torch.eye(4).log(), "Row 0 of references holds NaN or infinity"),
         (torch.zeros(0, 4), None, "one vector per row"),
         (torch.zeros(4, 2, 2), None, "one vector per row"),
-        (torch.eye(4), torch.zeros(6, 4), r"references are \(6, 4\)"),
+        (torch.eye(4), torch.zeros(4, 3), r"references are \(4, 3\)"),
+        (torch.eye(4), torch.zeros(6, 4), r"relations of shape \(4, 6\)"),
     ],
 )
 def test_a_bad_batch_is_refused(miner, embeddings, references, cause):

@@ -22,7 +22,11 @@ def test_built_in_recipes_resolve_and_have_a_baseline(name):
 
 def test_values_mean_what_was_typed():
     typed = recipe(
-        "text", "inputs.query_prompt=query: ", "optimizer.clip_value=none", "planner.k=None", "name=2027-13-45"
+        "text",
+        "inputs.query_prompt=query: ",
+        "optimizer.clip_value=none",
+        "planner={use: dss, k: None}",
+        "name=2027-13-45",
     )
     assert typed.inputs["query_prompt"] == "query: " and typed.name == "2027-13-45"
     assert typed.optimizer.clip_value is None and typed.planner["k"] is None
@@ -30,7 +34,11 @@ def test_values_mean_what_was_typed():
 
 
 def test_the_warm_ups():
-    assert recipe("sample4geo").planner["warmup"] == recipe("earth", "planner.warmup=gps").planner["warmup"] == "gps"
+    assert (
+        recipe("sample4geo").planner["warmup"]
+        == recipe("earth", "planner.use=dss", "planner.warmup=gps").planner["warmup"]
+        == "gps"
+    )
 
 
 def test_another_part_drops_the_old_settings_and_the_same_part_keeps_them():
@@ -53,8 +61,9 @@ def test_a_file_extends_a_recipe_and_finds_its_manifest_beside_itself(tmp_path):
         ("data.manifets=a", "Unknown key data.manifets. Did you mean 'data.manifest'"),
         ("planner.K=3", "Unknown key planner.K.*planner.pool"),
         ("planner.use=ds", "Unknown planner.use 'ds'. Did you mean 'dss'"),
-        ("planner={k: 9, pool: 8}", r"planner \(dss\): k \(9\) cannot exceed pool \(8\)"),
-        ("planner.warmup=gsp", "planner.warmup: Input should be 'random' or 'gps', not 'gsp'"),
+        ("planner={use: dss, k: 9, pool: 8}", r"planner \(dss\): k \(9\) cannot exceed pool \(8\)"),
+        ("planner.k=8", "Unknown key planner.k"),
+        ("planner={use: dss, warmup: gsp}", "planner.warmup: Input should be 'random' or 'gps', not 'gsp'"),
         ("epochs=0", "epochs: Input should be greater than or equal to 1, not 0"),
         ("optimizer.lr=fast", "optimizer.lr: Input should be a valid number"),
         ("inputs.size=big", "inputs.size: Input should be a valid integer"),
@@ -102,12 +111,15 @@ def test_the_rate_warms_up_and_then_falls_along_a_cosine():
         ([], {"use": "graph"}),
         (["planner.pool=4"], {"use": "graph", "pool": 4}),
         (["planner.use=dss"], {"use": "dss", "switch_epoch": 3, "refresh_every": 2}),
-        (["planner.warmup=gps", "planner.pool=40"], {"use": "dss", "switch_epoch": 3, "warmup": "gps", "pool": 40}),
+        (
+            ["planner.use=dss", "planner.warmup=gps", "planner.pool=40"],
+            {"use": "dss", "switch_epoch": 3, "warmup": "gps", "pool": 40},
+        ),
         (["planner.use=graph"], {"use": "graph"}),
         (["planner.use=gps", "planner.k=4"], {"use": "gps", "k": 4}),
     ],
 )
-def test_dss_is_selected_by_its_name_or_its_own_keys(overrides, expected):
+def test_dss_is_selected_by_its_name(overrides, expected):
     assert RecipeRequest.parse("earth", overrides).recipe().planner.items() >= expected.items()
 
 

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from safetensors.torch import load_file
 
 from hardneg.experiments.config.recipe import DataSettings
 from hardneg.experiments.config.request import RecipeRequest
@@ -18,7 +19,8 @@ from hardneg.experiments.runs import checkpoints
 from hardneg.experiments.runs.folder import Run
 from hardneg.miners import InputError
 from tests import samples
-from tests.samples import assert_same_run, command, invoke, result_of, succeeds, tracked
+from tests.samples import assert_same_run, command, result_of, succeeds, tracked
+from tests.stopping import stopped_after
 
 METHODS = ["glyphs", "semi-hard", "lap", "minkloc3d", "lvs", "avsd"]
 ALONE = ("--workers", 0)
@@ -57,17 +59,19 @@ def test_it_trains_reports_and_evaluates(trained):
         assert curve(run, "mining/rows_without_negatives")
 
 
-def test_it_resumes_to_the_same_end(trained, tmp_path, monkeypatch):
+def test_it_learns_what_a_model_that_stands_still_does_not(trained, tmp_path):
+    """Untrained, most of these models already retrieve well, so only the loss can show that they learn."""
+    name, recipe, run = trained
+    succeeds("train", recipe, "optimizer.lr=1e-12", "--out", tmp_path, *ALONE)
+    measure = "train/active" if name in ("glyphs", "minkloc3d") else "train/loss"
+    assert curve(run, measure)[-1] < 0.98 * curve(tmp_path, measure)[-1]
+
+
+def test_it_resumes_to_the_same_end(trained, tmp_path):
     _, recipe, run = trained
-    save, stop = checkpoints.save, RecipeRequest.parse(str(recipe)).recipe().epochs - 1
-
-    def save_and_stop(run, state, *rest):
-        save(run, state, *rest)
-        if state.epoch == stop:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(checkpoints, "save", save_and_stop)
-    assert invoke("train", recipe, "--out", tmp_path, *ALONE).exit_code == 130
+    last_but_one = RecipeRequest.parse(str(recipe)).recipe().epochs - 1
+    for position in [(0, 1), last_but_one, (last_but_one, 1)]:
+        stopped_after(position, "train", recipe, "checkpoint_every=1", "--out", tmp_path, *ALONE)
     succeeds("train", recipe, "--out", tmp_path, *ALONE)
     assert_same_run(tmp_path, run)
     assert curve(tmp_path, "train/batch_size") == curve(run, "train/batch_size")
@@ -96,7 +100,10 @@ def test_it_trains_on_two_ray_workers(trained, cluster, tmp_path):
 def test_it_takes_two_views_too(recipe, pictures, tmp_path):
     small = "inputs.size=8", "encoder.depth=1", "epochs=3", "batch_size=16"
     succeeds("train", recipe, f"data.manifest={pictures.parent / 'pairs.csv'}", *small, "--out", tmp_path, *ALONE)
-    assert result_of(tmp_path)["test"]["recall_at_1"] > 0.5
+    hardness, positive = (curve(tmp_path, f"train/{name}") for name in ("hardness", "positive_score"))
+    assert result_of(tmp_path)["test"]["recall_at_1"] > 0.9 and positive[-1] > hardness[-1]
+    first, last = (load_file(tmp_path / f"checkpoints/epoch-000{epoch}.safetensors") for epoch in (2, 3))
+    assert not first["model/towers.encoder.head.weight"].equal(last["model/towers.encoder.head.weight"])
 
 
 def test_a_collapse_is_announced(tmp_path):

@@ -37,8 +37,8 @@ def test_differences_are_paired_and_budgets_cut_the_costlier_runs():
 
 
 def test_the_baseline_is_always_there_and_never_twice():
-    comparison = Comparison.parse(RecipeRequest.parse("earth", ["seed=7"]), ["planner=random", "planner.warmup=gps"], 2)
-    assert list(comparison.arms) == ["baseline", "recipe", "planner.warmup=gps"] and comparison.seeds == [7, 8]
+    comparison = Comparison.parse(RecipeRequest.parse("earth", ["seed=7"]), ["planner=random", "planner=dss"], 2)
+    assert list(comparison.arms) == ["baseline", "recipe", "planner=dss"] and comparison.seeds == [7, 8]
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,9 @@ def test_built_in_sweeps_have_trials(name):
 
 @pytest.mark.parametrize("search", ["grid", "random", "optuna"])
 def test_a_small_space_is_used_up_without_repeats_or_impossible_points(search, tmp_path):
-    sweep = sweep_of(tmp_path, "{planner: {k: {integer: [1, 3]}, pool: {choice: [1, 2]}}}", f"search={search}")
+    sweep = sweep_of(
+        tmp_path, "{planner: {k: {integer: [1, 3]}, pool: {choice: [1, 2]}}}", "planner.use=dss", f"search={search}"
+    )
     ledger = played(sweep)
     assert sorted(tuple(trial.settings.values()) for trial in ledger.trials) == [(1, 1), (1, 2), (2, 2)]
     assert len(ledger.impossible) == 3 and "cannot exceed pool" in ledger.impossible[0]["reason"]

@@ -13,7 +13,8 @@ from safetensors.torch import load_file
 from hardneg.experiments.data import views
 from hardneg.experiments.io.storage import Storage
 from hardneg.experiments.runs import checkpoints
-from tests.samples import WORDS, assert_same_run, edited, invoke, refuses, result_of, succeeds, tracked
+from hardneg.miners import Approximate, Embeddings, Epoch, Graph, Relations
+from tests.samples import WORDS, assert_same_run, command, edited, invoke, refuses, result_of, succeeds, tracked
 
 ALONE = ("--workers", 0)
 
@@ -49,10 +50,10 @@ def test_a_stopped_run_resumes_to_the_same_end(after, pictures, finished, tmp_pa
     """After epoch 2, the resume needs the lists that older weights found."""
     save, arguments = checkpoints.save, ("train", pictures, "--out", tmp_path, *ALONE)
 
-    def save_and_stop(run, state, *rest):
+    def save_and_stop(run, checkpoint):
         if after:
-            save(run, state, *rest)
-        if state.epoch >= after:
+            save(run, checkpoint)
+        if checkpoint.state.epoch >= after:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
@@ -212,3 +213,27 @@ def test_folders_are_not_overwritten_shared_or_misread(pictures, finished, tmp_p
 def test_help_imports_nothing_heavy():
     code = "import sys, hardneg.orchestration.cli; assert not {'torch', 'numpy', 'ray', 'mlflow'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_verbose_logs_the_work_to_standard_error(pictures, tmp_path):
+    done = command("train", pictures, "epochs=2", "--out", tmp_path, *ALONE, "--verbose")
+    assert "Mined new lists for epoch 2" in done.stderr and "Mined new" not in done.stdout
+
+
+def test_an_approximate_index_reports_the_recall_that_it_has(pictures, tmp_path, monkeypatch):
+    """The index is made to miss every other reference."""
+    search = Approximate.search
+
+    def half_blind(index, queries, k, *limits):
+        found = search(index, queries, 2 * k, *limits)
+        return found._replace(scores=found.scores[:, ::2], indices=found.indices[:, ::2])
+
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(2500, 4))
+    epoch, table, rows = Epoch(2, 8, Relations(2500, two_views=True)), Embeddings(points, points), np.arange(2500)
+    planner = Graph(index="ivf")
+    assert planner.measure(epoch, table, rows, planner.search(epoch, table, rows))["recall"] > 0.95
+    monkeypatch.setattr(Approximate, "search", half_blind)
+    assert planner.measure(epoch, table, rows, planner.search(epoch, table, rows))["recall"] == pytest.approx(0.5, 0.1)
+    output = succeeds("train", pictures, "planner={use: graph, index: ivf}", "epochs=2", "--out", tmp_path, *ALONE)
+    assert "index recall" in output

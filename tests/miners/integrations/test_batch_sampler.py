@@ -17,14 +17,19 @@ from hardneg.miners import (
     NEGATIVE,
     POSITIVE,
     Assignment,
+    Embeddings,
+    Epoch,
     Graph,
     HardBatches,
     InputError,
     Places,
+    Random,
     Relations,
+    Selection,
     SemiHard,
     SentenceBatches,
     batch_hard,
+    mine,
     semi_hard,
 )
 from hardneg.models import InfoNCE, Triplet
@@ -202,3 +207,36 @@ def test_sentence_transformers_trains_on_our_batches_and_on_our_files(text_model
     succeeds(*run, "--out", tmp_path / "mined.parquet")
     dataset = Dataset.from_parquet(str(tmp_path / "mined.parquet"), cache_dir=tmp_path)
     assert trained(model, dataset, tmp_path, loss, num_train_epochs=1) == 5
+
+
+def test_observed_embeddings_spare_the_refresh_and_survive_a_resume():
+    embedded, relations = [], Relations(256, two_views=True)
+
+    def embed(rows):
+        embedded.extend(rows)
+        return both(rows)
+
+    sampler, fresh = HardBatches(relations, 16, embed), HardBatches(relations, 16, both)
+    for rows in list(sampler)[2:]:
+        sampler.observe(rows, *both(rows))
+    resumed = HardBatches(relations, 16, both)
+    resumed.load_state_dict(sampler.state_dict())
+    fresh.set_epoch(1)
+    assert list(sampler) == list(fresh) == list(resumed) and len(embedded) == 32
+
+
+def test_reported_scores_end_the_mining():
+    sampler = HardBatches(Relations(256, two_views=True), 16, both)
+    random = HardBatches(Relations(256, two_views=True), 16, planner=Random())
+    same = []
+    for score in (0.5, 0.4, 0.3, 0.9):
+        same.append(list(sampler) == list(random))
+        sampler.report(score, accuracy=0.9)
+    assert same[1:] == [False, False, True]
+
+
+def test_the_planner_and_mine_choose_the_same_semi_hard_negatives():
+    relations, table = Relations(256, labels=torch.arange(256) // 4), Embeddings(POINTS, POINTS)
+    lists = SemiHard(margin=0.1).search(Epoch(3, 16, relations), table, np.arange(256))
+    mined = mine(table, relations, Selection(16, "semi-hard", band=0.1, band_in="distance"))
+    assert (lists >= 0).any() and np.array_equal(lists, mined.negatives)

@@ -157,37 +157,3 @@ def test_the_cap_per_identity_keeps_a_hub_from_gathering_everyone():
         next((rows < 16).sum() for rows in Graph(per_identity=cap).plan(epoch, lists) if 0 in rows) for cap in (None, 2)
     ]
     assert with_hub[0] == 16 and with_hub[1] < 8
-
-
-@pytest.mark.parametrize(
-    ("scores", "accuracy", "ends"),
-    [
-        ([1, 3, 2, 1, 9], 0.9, True),
-        ([1, 3, 2, 1], 0.3, False),
-        ([1, 3, 2, 4, 3], 0.9, False),
-        ([3, 2], 0.9, False),
-        ([*range(8), 2, 1], 0.9, False),
-        ([*range(7), 2, 1, 9], 0.9, True),
-    ],
-)
-def test_mining_ends_for_good_once_it_is_learned_by_heart(scores, accuracy, ends):
-    history = [{"train/accuracy": accuracy, "val/recall_at_1": 0, "val/mrr": score} for score in scores]
-    epoch = Epoch(len(history) + 1, 4, Relations(8), of=12)
-    assert Graph().gives_up(epoch, history) == ends and not Graph(patience=None).gives_up(epoch, history)
-
-
-@pytest.mark.parametrize(
-    ("scores", "accuracies", "ends"),
-    [
-        ([0.33, 0.35, 0.352], [0.35, 0.53, 0.61], True),
-        ([0.33, 0.35, 0.38], [0.35, 0.53, 0.61], False),  # validation follows
-        ([0.33, 0.35, 0.349], [0.35, 0.53, 0.56], False),  # no leap
-        ([0.33, 0.33], [0.35, 0.61], False),  # from random batches
-        ([0.98, 0.99, 0.99], [0.35, 0.53, 0.61], False),  # validation has no room to follow
-        ([0.1, 0.11, 0.11], [0.1, 0.2, 0.3], False),  # the batches are still hard
-    ],
-)
-def test_a_leap_that_validation_does_not_follow_ends_mining_at_once(scores, accuracies, ends):
-    history = [{"train/accuracy": right, "val/mrr": score} for score, right in zip(scores, accuracies, strict=True)]
-    epoch = Epoch(len(history) + 1, 4, Relations(8), of=12)
-    assert Graph().gives_up(epoch, history) == ends and not Graph(patience=3).gives_up(epoch, history)

@@ -14,6 +14,7 @@ from hardneg.miners.search import exact, float64_screen, integer_screens, kernel
 from hardneg.miners.search.approximate import recall
 from hardneg.miners.search.centring import Centring
 from hardneg.miners.search.vectors import Vectors
+from tests.pretend_gpu import pretend_gpu
 
 METRICS = ["cosine", "dot", "euclidean"]
 
@@ -92,7 +93,10 @@ def test_awkward_vectors_are_exact_and_the_paths_agree(kind, metric, monkeypatch
     for path in PATHS[:-1]:
         take(path, monkeypatch)
         found.append(assert_exact(queries, references, 20, metric))
-        assert (found[0] == found[-1]).mean() > 0.99  # scores that straddle the 12th digit may swap
+        rows, places = np.nonzero(found[0] != found[-1])  # only scores that straddle the 12th digit may swap
+        truth = brute_scores(queries[rows], references, metric) if len(rows) else np.zeros((0, 1))
+        swapped = [truth[np.arange(len(rows)), lists[rows, places]] for lists in (found[0], found[-1])]
+        assert len(rows) < 8 and (swapped[0] != swapped[1]).all()  # an exact tie always goes to the lower index
 
 
 def assert_sifted(queries, references, k, metric, rng):
@@ -139,9 +143,13 @@ def test_an_approximate_index_finds_most_and_never_runs_short(method, metric):
     found, truth = index.search(points[:50], 10, groups=groups), brute_scores(points[:50], points, metric)
     np.testing.assert_allclose(found.scores, np.take_along_axis(truth, found.indices.numpy(), 1))
     np.fill_diagonal(truth, -np.inf)
-    assert recall(found.indices.numpy(), np.argsort(-truth)[:, :10]) > 0.85
+    assert recall(found.indices.numpy(), np.argsort(-truth)[:, :10]) > (0.88 if metric == "dot" else 0.97)
+    lazy = Approximate(rng.normal(size=(4000, 64)), metric, method=method, effort=0.01)
+    probes = rng.normal(size=(50, 64))
+    assert recall(lazy.search(probes, 10).indices.numpy(), nearest(probes, lazy.rows.numpy(), 10, metric)[1]) < 0.9
     deep = index.search(points[:50], 10, ceiling := np.median(truth, axis=1))
     assert deep.indices.min() >= 0 and (deep.scores.numpy() <= ceiling[:, None]).all()
+    np.testing.assert_array_equal(deep.indices, nearest(points[:50], points, 10, metric, ceiling)[1])
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -316,7 +324,7 @@ def test_the_triton_kernels_compile_for_a_real_gpu(tmp_path):
     code = """
 import triton
 from triton.backends.compiler import GPUTarget
-from hardneg.miners.search.fused import _mark, _rescore
+from hardneg.miners.search.triton_screen import _mark, _rescore
 
 def assembly(kernel, types, **constants):
     signature = dict(zip(kernel.arg_names, types.split())) | dict.fromkeys(constants, "constexpr")
@@ -330,3 +338,18 @@ assert "f64" in assembly(_rescore, "*fp32 *fp32 *i64 *i64 *fp64 i32", WIDTH=97, 
 """
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", code], check=True, env=environment)
+
+
+@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("free_bytes", [1 << 32, 400_000])
+def test_a_gpu_gives_the_cpus_answer_whether_or_not_the_references_fit(metric, free_bytes, monkeypatch):
+    rng = np.random.default_rng(12)
+    queries, references = torch.tensor(awkward("plain", 300, 16, rng)), torch.tensor(awkward("plain", 4000, 16, rng))
+    groups = np.arange(4000) % 7
+    expected = Index(references, metric, groups).search(queries, 9, 0.5, groups[:300])
+    monkeypatch.setenv("HARDNEG_TRITON", "0")
+    with pretend_gpu() as gpu, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "mem_get_info", lambda device: (free_bytes, free_bytes))
+        found = Index(references, metric, groups, "cuda").search(queries.cuda(), 9, 0.5, groups[:300])
+        assert found.indices.is_cuda and (gpu.uploads > 7) == (free_bytes < 1e6)
+        assert found.indices.cpu().equal(expected.indices) and found.above.cpu().equal(expected.above)

@@ -83,7 +83,7 @@ def test_a_run_outlives_a_process_that_is_killed_at_each_moment(victim, pictures
     (run := Held(pictures, tmp_path, 2, cluster)).start("refresh")
     for then in ("step", "write", None):
         held = run.worker()
-        tables = [p for p in held.parent().children() if "SharedTable" in " ".join(command_of(p))]
+        tables = [p for p in held.parent().children() if "TableActor" in " ".join(command_of(p))]
         run.kill(*[held] if victim == "worker" else tables, then=then)
         if victim != "worker":  # its loss shows at the next call, so let that come before the next hold
             (tmp_path / str(then)).unlink(missing_ok=True)

@@ -6,14 +6,10 @@ import subprocess
 import time
 from contextlib import suppress
 
-import numpy as np
 import psutil
 import pytest
 
 from hardneg.experiments.config.recipe import HardwareSettings
-from hardneg.miners import DSS, Epoch, Relations
-from hardneg.miners.refresh.store import IncompleteVersion
-from hardneg.miners.refresh.table import EmbeddingTable
 from hardneg.orchestration.ray.sizing import WorkerSpec, choose_workers
 from tests.samples import HARDNEG, assert_same_run, command, refuses, tracked
 
@@ -73,15 +69,3 @@ def test_workers_take_every_gpu_and_fit_the_smallest_node():
     )
     assert choose_workers(None, HardwareSettings(), 128, [{"CPU": 32}], private=True) == WorkerSpec(1, cpus=32, gpus=0)
     assert "room for 6" in choose_workers(7, HardwareSettings(), 128, nodes, private=False).shortfall(nodes)
-
-
-def test_the_table_takes_repeats_and_refuses_partial_or_mixed_versions():
-    table, vectors = EmbeddingTable(DSS(), Epoch(1, 2, Relations(6, two_views=True)), "dot"), np.arange(6.0)
-    for _ in range(2):
-        table.write_embeddings("old", 4, vectors[4:])
-        table.write_embeddings("old", 0, vectors[:4])
-        np.testing.assert_array_equal(table.embeddings("old"), vectors)
-    table.write_embeddings("new", 0, vectors[:4])
-    for read in (lambda: table.embeddings("new"), lambda: table.embeddings("old"), lambda: table.plan(1, 2, "new")):
-        with pytest.raises(IncompleteVersion):
-            read()
