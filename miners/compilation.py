@@ -1,4 +1,4 @@
-"""When compiled code is worth its start-up."""
+"""Compiles loops with numba, but only once a process has enough work for that to pay."""
 
 from collections.abc import Callable
 from functools import cache
@@ -6,22 +6,28 @@ from typing import Any
 
 
 class CompileThreshold:
-    """Counts a kernel's work in this process, so that a small job never waits for the compiler.
+    """Adds up a kernel's work in this process, so that a small job never waits for the compiler.
 
-    Loading a cached kernel takes about half a second, and compiling it takes several. `worth` is the work
-    that takes about as long as the loading on the plain path. Both paths give the same answer.
+    Loading a cached kernel takes about half a second, and compiling it takes several. The compiled code and the plain
+    code give the same answer.
+
+    Args:
+        worth: The amount of work that takes the plain code about as long as loading the kernel does. Each kernel
+            counts work in a unit of its own.
     """
 
     def __init__(self, worth: float) -> None:
-        self.worth, self.done = worth, 0.0
+        self.worth = worth
+        self.total_work = 0.0
 
     def pays(self, work: float) -> bool:
-        self.done += work
-        return self.done >= self.worth
+        """Add the `work` that is about to be done to the total, and return whether compiled code is now worth it."""
+        self.total_work += work
+        return self.total_work >= self.worth
 
     def choose(self, function: Callable[..., Any], work: float) -> Callable[..., Any]:
-        """`function` as it is, or compiled."""
-        return _compiled(function) if self.pays(work) else function
+        """Add `work` to the total, and return `function` compiled if that now pays, or else as it is."""
+        return _compile_once(function) if self.pays(work) else function
 
 
 def compile_cached(function: Callable[..., Any], **options: Any) -> Any:
@@ -34,4 +40,4 @@ def compile_cached(function: Callable[..., Any], **options: Any) -> Any:
         return njit(nogil=True, **options)(function)
 
 
-_compiled = cache(compile_cached)
+_compile_once = cache(compile_cached)

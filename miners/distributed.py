@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-# What NCCL and Gloo say once another worker is gone. Their other errors would only come again.
-PEER_IS_GONE = re.compile(
+# What NCCL and Gloo say once another worker is gone. Their other errors would only come again after a restart.
+LOST_WORKER_MESSAGE = re.compile(
     r"gloo/transport|ncclRemoteError|remote process|timed? ?out|was aborted|broken pipe"
     r"|connection (reset|closed|refused|abort)",
     re.IGNORECASE,
@@ -23,7 +23,16 @@ PLAIN_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 @dataclass(frozen=True)
 class WorkerGroup:
-    """This worker's place among them all. Alone, each method does nothing."""
+    """The processes that work on one run together, as one of them sees it.
+
+    Every worker must call the methods that communicate, in the same order. In a group of one, nothing is sent, so the
+    same code runs without a process group.
+
+    Attributes:
+        device: Where this worker computes.
+        rank: This worker's number, from 0. Worker 0 is the leader.
+        size: How many workers there are.
+    """
 
     device: torch.device
     rank: int = 0
@@ -31,59 +40,90 @@ class WorkerGroup:
 
     @classmethod
     def single(cls, use_gpu: bool = True) -> WorkerGroup:
-        return cls(torch.device("cuda" if use_gpu and torch.cuda.is_available() else "cpu"))
+        """Return a group of this process alone. It computes on a GPU if `use_gpu` is set and there is one."""
+        on_gpu = use_gpu and torch.cuda.is_available()
+        return cls(torch.device("cuda" if on_gpu else "cpu"))
 
     @classmethod
     def current(cls) -> WorkerGroup:
-        """This process in the default process group, if there is one."""
+        """Return torch's default process group or, if there is none, a group of this process alone on the CPU."""
         if not (dist.is_available() and dist.is_initialized()):
             return cls(torch.device("cpu"))
         # A group that was made without naming a backend calls itself "undefined", but its config has the names.
         on_gpu = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
-        device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else "cpu"
-        return cls(torch.device(device), dist.get_rank(), dist.get_world_size())
+        device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        return cls(device, dist.get_rank(), dist.get_world_size())
 
     @property
     def is_leader(self) -> bool:
+        """Whether this is worker 0, which does whatever only one worker should."""
         return self.rank == 0
 
     @contextmanager
     def meeting_at(self, url: str | None, backend: str, timeout: timedelta | None = None) -> Iterator[None]:
-        """Form the process group through `url`. With None, the launcher has formed it."""
-        if url and self.size > 1:
+        """Form torch's default process group for the length of a `with` block.
+
+        After an error the group stays up, so that the other workers do not fail with errors of their own.
+
+        Args:
+            url: Where the workers find each other, which torch calls `init_method`. None if the launcher has already
+                formed the group.
+            backend: `gloo` or `nccl`.
+            timeout: How long a worker waits for the others. By default, as long as torch does.
+        """
+        forms_group = bool(url) and self.size > 1
+        if forms_group:
             dist.init_process_group(backend, url, timeout, rank=self.rank, world_size=self.size)
-        yield  # after an error the group stays up, so that the others do not fail with errors of their own
-        if url and self.size > 1:
+        yield
+        if forms_group:
             dist.destroy_process_group()
 
     def share(self, total: int) -> slice:
-        """This worker's part of `total` items. The first workers get the spare ones."""
-        return slice(-(-total * self.rank // self.size), -(-total * (self.rank + 1) // self.size))
+        """Return this worker's part of `total` items. The parts differ by one at most, and none exceeds the first."""
+        start = _divide_rounding_up(total * self.rank, self.size)
+        stop = _divide_rounding_up(total * (self.rank + 1), self.size)
+        return slice(start, stop)
 
     def gather(self, share: Tensor, total: int) -> Tensor:
-        """Every worker's `share`, in order, with gradients."""
-        return share if self.size == 1 else _Gather.apply(share, self, total)
+        """Join every worker's rows, in the order of the ranks, with gradients.
+
+        Every worker must go on to compute the same loss from the result.
+
+        Args:
+            share: This worker's rows: as many as `self.share(total)` covers.
+            total: How many rows the workers have together.
+
+        Returns:
+            [total, ...] rows, on every worker.
+        """
+        if self.size == 1:
+            return share
+        return _Gather.apply(share, self, total)
 
     def barrier(self) -> None:
+        """Wait until every worker has got here."""
         if self.size > 1:
             dist.barrier()
 
     def broadcast(self, value: Any) -> Any:
-        """The first worker's `value`, on every worker."""
-        box = [value]
+        """Return the leader's `value`, on every worker."""
+        values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box)
-        return box[0]
+            dist.broadcast_object_list(values)
+        return values[0]
 
     def gather_objects(self, value: Any) -> list[Any]:
-        """Each worker's `value`, in order, on every worker."""
+        """Return each worker's `value`, in the order of the ranks, on every worker."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
     def synchronised(self, module: nn.Module) -> nn.Module:
-        """`module`, with its gradients averaged over the workers. On GPUs, batch norm spans them too."""
+        """Return `module`, wrapped so that its gradients are averaged over the workers.
+
+        On GPUs, its batch norms take their statistics over all the workers too.
+        """
         if self.size == 1:
             return module
         if self.device.type == "cuda":
@@ -91,8 +131,10 @@ class WorkerGroup:
         return nn.parallel.DistributedDataParallel(module, find_unused_parameters=True)
 
     def align_buffers(self, module: nn.Module) -> None:
-        """Give every worker the first one's batch-norm statistics, so that their embeddings agree."""
-        for buffer in module.buffers() if self.size > 1 else ():
+        """Give every worker's `module` the leader's batch-norm statistics, so that their embeddings agree."""
+        if self.size == 1:
+            return
+        for buffer in module.buffers():
             if buffer.is_floating_point() and buffer.is_contiguous():
                 dist.broadcast(buffer, 0)
 
@@ -103,7 +145,7 @@ def with_shared_batch_norm(module: nn.Module) -> nn.Module:
     torch's converter replaces any subclass with a plain norm, and so drops the activation that timm's layers hold.
     Those go through timm's converter, and any other subclass stays as it is.
     """
-    timm_layers = sys.modules.get("timm.layers")
+    timm_layers = sys.modules.get("timm.layers")  # if timm is not loaded, the module has none of its layers
     if type(module) in PLAIN_BATCH_NORMS:
         return nn.SyncBatchNorm.convert_sync_batchnorm(module)
     if timm_layers and type(module) is timm_layers.BatchNormAct2d:
@@ -115,32 +157,52 @@ def with_shared_batch_norm(module: nn.Module) -> nn.Module:
 
 
 def is_lost_worker_error(error: Exception) -> bool:
-    """Whether this is what a collective raises once another worker is gone. Gloo's error has no class of its own."""
+    """Return whether `error` is what a collective operation raises once another worker is gone."""
     if isinstance(error, dist.DistNetworkError | dist.DistStoreError):
         return True
-    from_a_collective = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))
-    return from_a_collective and bool(PEER_IS_GONE.search(str(error)))
+    from_gloo = isinstance(error, RuntimeError) and "gloo" in str(error)  # its errors have no class of their own
+    from_a_collective = from_gloo or isinstance(error, dist.DistError)
+    return from_a_collective and bool(LOST_WORKER_MESSAGE.search(str(error)))
 
 
 def gather(share: Tensor) -> Tensor:
-    """Every rank's equal share of a batch, in order. A loss on the result gives DDP the gradients of one process."""
+    """Join the parts of a batch that the ranks of torch's default process group hold.
+
+    A loss on the result gives DDP the gradients that one process would get from the whole batch.
+
+    Args:
+        share: This rank's [B, ...] rows. Every rank must have the same number.
+
+    Returns:
+        [ranks × B, ...] rows, in the order of the ranks. Without a process group, `share` itself.
+    """
     workers = WorkerGroup.current()
     return workers.gather(share, len(share) * workers.size)
 
 
 class _Gather(torch.autograd.Function):
-    """Every worker goes on to compute the same loss, so the sum of their gradients is `size` times its own."""
+    """An all-gather with gradients, whose backward pass sends nothing."""
 
     @staticmethod
     def forward(context: Any, share: Tensor, workers: WorkerGroup, total: int) -> Tensor:
         context.workers = workers
-        padded = share.new_zeros(-(-total // workers.size), *share.shape[1:])  # gloo needs equal shapes
+        largest_share = _divide_rounding_up(total, workers.size)
+        padded = share.new_zeros(largest_share, *share.shape[1:])  # gloo needs equal shapes
         padded[: len(share)] = share
-        parts = [torch.empty_like(padded) for _ in range(workers.size)]
-        dist.all_gather(parts, padded)
-        spans = [WorkerGroup(workers.device, rank, workers.size).share(total) for rank in range(workers.size)]
-        return torch.cat([part[: span.stop - span.start] for part, span in zip(parts, spans, strict=True)])
+        padded_shares = [torch.empty_like(padded) for _ in range(workers.size)]
+        dist.all_gather(padded_shares, padded)
+        shares = []
+        for rank, padded_share in enumerate(padded_shares):
+            rows = WorkerGroup(workers.device, rank, workers.size).share(total)
+            shares.append(padded_share[: rows.stop - rows.start])
+        return torch.cat(shares)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient[context.workers.share(len(gradient))] * context.workers.size, None, None
+        # Every worker computed the same loss, so the sum of their gradients is `size` times this worker's own.
+        workers = context.workers
+        return gradient[workers.share(len(gradient))] * workers.size, None, None
+
+
+def _divide_rounding_up(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
