@@ -1,4 +1,14 @@
-"""What is hard: relations between rows, exact search, miners and batch planners. Plain arrays in, indices out."""
+"""Finds hard negatives, and plans batches around them. It takes plain arrays or tensors, and returns indices.
+
+Where to start:
+
+- `Relations` says which pairs are positive, negative or unknown. Every miner asks it.
+- `nearest` and `Index` search vectors.
+- `mine` finds negatives among all the references, as a `Selection` describes them.
+- A `Planner`, such as `Graph` or `DSS`, decides which rows share a batch. `HardBatches` runs one for a `DataLoader`,
+  and `SentenceBatches` for sentence-transformers.
+- `batch_hard`, `semi_hard` and `random_triplets` choose negatives within one batch.
+"""
 
 from hardneg.miners.distributed import gather
 from hardneg.miners.embeddings import Embeddings

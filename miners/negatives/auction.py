@@ -6,10 +6,16 @@ import numpy as np
 
 from hardneg.miners.compilation import CompileThreshold
 
-PRECISION = 2e-4  # the least raise of a bid, as a share of the scores' range
-ROUNDS = 12
+ATTEMPTS = 12  # how often the rows without a match may bid
+TOLERANCE_GROWTH = 3.0  # from one attempt to the next
+RAISES_PER_TOLERANCE = 256  # the least raise grows with the tolerance, so that this many of them use it up
 
-ScoredLists = tuple[np.ndarray, np.ndarray]  # candidates padded with -1, and their values, best first
+# These three are multiples of the scores' range.
+PRECISION = 2e-4  # the least raise of a bid, and the first attempt's tolerance
+MAX_BLUR = 1 / 32  # the most noise in a repeated search
+GIVE_UP_DEPTH = 8  # a row stays unmatched if all its net values are this far below the lowest listed value
+
+ScoredLists = tuple[np.ndarray, np.ndarray]  # [rows, K] columns padded with -1, and their values, best first
 
 _compiler = CompileThreshold(worth=2e4)
 
@@ -17,59 +23,86 @@ _compiler = CompileThreshold(worth=2e4)
 def auction(
     first: ScoredLists, beyond: np.ndarray, search: Callable[..., ScoredLists], columns: int, span: float
 ) -> np.ndarray:
-    """A distinct column for each row, or -1, with a total close to the largest possible.
+    """Give each row a column of its own, so that the total value is close to the largest possible.
 
-    `first` is each row's best allowed columns, no other is worth more than `beyond`, and `span` is about the range
-    of all scores. A row whose list has become dearer than what lay beyond it drops out. `search(rows, prices, blur)`
-    then gives it the best allowed columns by score less price, with noise of up to `blur`, so that rows which are
-    alike spread over the columns. Each round tolerates a worse choice than the one before, so that every contest
-    ends. Only listed pairs are ever returned.
+    Rows bid for the columns in their lists, which raises those columns' prices. A column's net value to a row is its
+    value less its price. A row drops out when a column outside its list might have a higher net value than any in it.
+    It then gets a new list from `search`, and bids again. Each attempt tolerates a worse choice than the one before,
+    so that every contest ends. Only listed pairs are ever returned.
+
+    Args:
+        first: Each row's first list: its best allowed columns, and their values.
+        beyond: [rows] an upper bound on the value of the columns that are not in each row's list.
+        search: `search(rows, prices, blur)` returns new lists for these rows: the best allowed columns by net value,
+            and those net values. It adds noise of up to `blur`, so that rows which are alike spread over the columns.
+        columns: How many columns there are.
+        span: About the range of all values.
+
+    Returns:
+        [rows] each row's column, or -1 if it got none.
     """
-    lists, values = np.array(first[0], np.int32), np.array(first[1], np.float64)
+    lists = np.array(first[0], np.int32)
+    values = np.array(first[1], np.float64)
     beyond = np.array(beyond, np.float64)  # prices only rise, so it stays a bound
-    prices, owners = np.zeros(columns), np.full(columns, -1)
-    matches, waiting = np.full(len(lists), -1), np.flatnonzero(lists[:, 0] >= 0)
-    floor = values[np.isfinite(values)].min(initial=np.inf) - 8 * span
+    prices = np.zeros(columns)
+    owners = np.full(columns, -1)
+    matches = np.full(len(lists), -1)
+    bidders = np.flatnonzero(lists[:, 0] >= 0)
+    floor = values[np.isfinite(values)].min(initial=np.inf) - GIVE_UP_DEPTH * span
     bid = _compiler.choose(_bid, lists.size)
-    for attempt in range(ROUNDS):
-        tolerance = span * PRECISION * 3.0**attempt
-        step = max(span * PRECISION, tolerance / 256)
+    for attempt in range(ATTEMPTS):
+        tolerance = span * PRECISION * TOLERANCE_GROWTH**attempt
+        least_raise = max(span * PRECISION, tolerance / RAISES_PER_TOLERANCE)
         limits = np.maximum(beyond - tolerance, floor)
-        waiting = bid(waiting, lists, values, limits, step, prices, owners, matches)
-        if not len(waiting) or attempt == ROUNDS - 1:
+        dropped = bid(bidders, lists, values, limits, least_raise, prices, owners, matches)
+        if not len(dropped) or attempt == ATTEMPTS - 1:
             break
-        if len(stale := waiting[beyond[waiting] > floor]):
-            lists[stale], net = search(stale, prices, min(tolerance, span / 32))
-            values[stale], beyond[stale] = net + prices[lists[stale]], net[:, -1]
-        waiting = stale
+        bidders = dropped[beyond[dropped] > floor]  # a new list would not help the others
+        if len(bidders):
+            new_lists, net_values = search(bidders, prices, min(tolerance, span * MAX_BLUR))
+            lists[bidders] = new_lists
+            values[bidders] = net_values + prices[new_lists]
+            beyond[bidders] = net_values[:, -1]
     return matches
 
 
 def _bid(
-    waiting: np.ndarray,
+    bidders: np.ndarray,
     lists: np.ndarray,
     values: np.ndarray,
     limits: np.ndarray,
-    step: float,
+    least_raise: float,
     prices: np.ndarray,
     owners: np.ndarray,
     matches: np.ndarray,
 ) -> np.ndarray:
-    """Let the waiting rows bid, and those that they displace. Returns the rows with nothing above their limit."""
-    dropped, count = np.empty(len(waiting), np.int64), 0
-    for row in waiting:
+    """Let each bidder bid, and then each row that it outbids. This runs as plain Python or under numba.
+
+    It updates `prices`, `owners` and `matches` in place, and returns the rows with no net value above their limit.
+    """
+    dropped = np.empty(len(bidders), np.int64)
+    dropped_count = 0
+    for bidder in bidders:
+        row = bidder
         while row >= 0:
-            choice, best, second = -1, limits[row], limits[row]
-            for at in range(lists.shape[1]):
-                net = values[row, at] - prices[lists[row, at]]
-                if net > best:
-                    choice, best, second = lists[row, at], net, best
-                elif net > second:
-                    second = net
+            choice = -1
+            best = limits[row]
+            second_best = limits[row]
+            for rank in range(lists.shape[1]):
+                net_value = values[row, rank] - prices[lists[row, rank]]
+                if net_value > best:
+                    choice = lists[row, rank]
+                    second_best = best
+                    best = net_value
+                elif net_value > second_best:
+                    second_best = net_value
             matches[row] = choice
             if choice < 0:
-                dropped[count], count = row, count + 1
+                dropped[dropped_count] = row
+                dropped_count += 1
                 break
-            prices[choice] += best - second + step
-            owners[choice], row = row, owners[choice]
-    return dropped[:count]
+            prices[choice] += best - second_best + least_raise
+            outbid = owners[choice]
+            owners[choice] = row
+            row = outbid
+    return dropped[:dropped_count]

@@ -21,95 +21,176 @@ def pack(
     k: int | None = None,
     smallest: int | None = None,
 ) -> list[np.ndarray]:
-    """One epoch's batches of rows, in shuffled order.
+    """Return one epoch's batches, in which rows stand beside their mined negatives.
 
-    Anchors come in random order. Each brings its first k/2 `neighbours` and k/2 more, drawn from the rest
-    of its list, less those already used this epoch. By default k is the whole list. Without `neighbours`,
-    batches are random.
+    Rows take turns as the anchor, in random order. Each brings the first k/2 of its `neighbours`, and k/2 more that
+    are drawn from the rest of its list. Those that this epoch has used already are left out.
 
     With two views, a row is used at most once, and rows that share a reference go to different batches.
     With one view, a batch is a run of pairs: an item, then one of its positives, unused if there is one.
     Items with no positive are left out, and pairs of one label go to different batches. A reference or
     label too frequent for that is spread evenly.
 
-    The rows that cannot fill a last batch are dropped, unless they number `smallest` or are all there is.
+    Args:
+        relations: Among N rows.
+        batch_size: How many rows a batch holds. With one view, it is rounded up to an even number.
+        rng: Makes every random choice.
+        neighbours: [N, K] each row's negatives, hardest first, with -1 in empty places. With None, batches are random.
+        k: How many neighbours an anchor brings. By default, its whole list.
+        smallest: A last, short batch is kept if it holds at least this many rows. By default it is dropped, unless
+            it is the only batch.
+
+    Returns:
+        An array of rows for each batch. The batches are in random order.
+
+    Raises:
+        InputError: If `batch_size` is below 1, `neighbours` does not fit the rows, or no row has a positive.
     """
-    packing = BatchPacker(relations, batch_size, rng)
-    return packing.batches(None if neighbours is None else packing.checked(neighbours), k, smallest)
+    packer = BatchPacker(relations, batch_size, rng)
+    lists = None if neighbours is None else packer.checked_lists(neighbours)
+    return packer.batches(lists, k, smallest)
 
 
 class BatchPacker:
-    """A `queue` of anchors, their `partners`, and the `groups` of rows of which a batch may hold only `caps`."""
+    """The steps of `pack`, for a planner that puts the anchors in an order of its own. It serves one epoch.
+
+    A batch is made of slots. With two views a slot holds one row. With one view it holds an item and its partner,
+    which is one of its positives.
+
+    Args:
+        relations: Among N rows.
+        batch_size: How many rows a batch holds.
+        rng: Makes every random choice.
+
+    Attributes:
+        queue: The anchors, in the order of their turns. It starts out shuffled, and a planner may replace it.
+        partners: [N, P] the positives from which each row's partner is chosen, padded with -1. With two views, P is 0.
+        groups: [N] a number that is equal for rows that should not share a batch: their reference's or, with one
+            view, their label's.
+        caps: For each of those numbers, the most slots that it may take in one batch.
+        rows_per_slot: 1 with two views, and 2 with one.
+        slots: How many slots a batch has.
+
+    Raises:
+        InputError: If `batch_size` is below 1, or no row has a positive.
+    """
 
     def __init__(self, relations: Relations, batch_size: int, rng: np.random.Generator) -> None:
-        size, self.relations, self.batch_size, self.rng = len(relations), relations, batch_size, rng
         if batch_size < 1:
             raise InputError(f"batch_size must be at least 1, not {batch_size}.")
+        self.relations = relations
+        self.batch_size = batch_size
+        self.rng = rng
         if relations.two_views:
-            self.partners, self.groups, self.width = np.empty((size, 0), np.int32), relations.references.contents, 1
-            self.queue = rng.permutation(size)
+            self.rows_per_slot = 1
+            self.partners = self._empty_lists()
+            self.groups = relations.references.contents
+            self.queue = rng.permutation(len(relations))
         else:
-            self.partners, self.width = sample_positives(relations, PARTNERS, rng), 2
-            labels = np.full(size, -1) if relations.references.labels is None else relations.references.labels
-            self.groups = np.where(labels < 0, size + np.arange(size), labels)
+            self.rows_per_slot = 2
+            self.partners = sample_positives(relations, PARTNERS, rng)
+            self.groups = _groups_by_label(relations)
             self.queue = rng.permutation(np.flatnonzero(self.partners[:, 0] >= 0))
             if not len(self.queue):
                 raise InputError("No row has a positive: give a reference, a shared label, or a positive radius.")
-        self.places = -(-batch_size // self.width)
-        counts = np.bincount(self.groups[self.queue], minlength=self.groups.max() + 1)
-        shares = counts * self.places / len(self.queue)  # of one batch
-        self.caps = np.where(shares > 1, np.ceil(shares + np.sqrt(shares)), 1).clip(max=max(1, self.places - 1))
-        self.caps = self.caps.astype(np.int64)
+        self.slots = (batch_size + self.rows_per_slot - 1) // self.rows_per_slot
+        self.caps = self._group_caps()
 
-    def checked(self, neighbours: np.ndarray) -> np.ndarray:
-        lists, size = np.require(neighbours, np.int32, ["C", "W"]), len(self.relations)
+    def checked_lists(self, neighbours: np.ndarray) -> np.ndarray:
+        """Return the [N, K] `neighbours` as a contiguous, writable int32 array, which the compiled loops expect.
+
+        Raises:
+            InputError: If they have another shape, or name a row that does not exist.
+        """
+        lists = np.require(neighbours, np.int32, ["C", "W"])
+        size = len(self.relations)
         if lists.ndim != 2 or len(lists) != size or lists.max(initial=-1) >= size:
             raise InputError(f"neighbours must hold a list of rows for each of the {size} rows.")
         return lists
 
     def fix_partners(self) -> np.ndarray:
-        """Choose the partners now, and leave only anchors in the queue. Returns each row's anchor, or -1."""
-        heads = np.full(len(self.relations), -1)
-        if self.width == 1:
-            return np.arange(len(heads))
-        rows = self._filled(np.empty((len(heads), 0), np.int32), 0, np.full(len(self.caps), len(heads)))
-        self.queue, self.partners = rows[::2].copy(), np.full((len(heads), 1), -1, np.int32)
-        self.partners[self.queue, 0] = rows[1::2]
-        heads[rows[1::2]] = self.queue
-        heads[self.queue] = self.queue
-        return heads
+        """Choose each anchor's partner now, and leave only those anchors in the queue.
+
+        Returns:
+            [N] the anchor of the slot that each row is in, or -1. With two views, each row is its own anchor.
+        """
+        size = len(self.relations)
+        if self.relations.two_views:
+            return np.arange(size)
+        no_caps = np.full(len(self.caps), size)
+        rows = self._ordered_rows(self._empty_lists(), 0, no_caps)
+        chosen_partners = rows[1::2]
+        self.queue = rows[::2].copy()
+        self.partners = np.full((size, 1), -1, np.int32)
+        self.partners[self.queue, 0] = chosen_partners
+
+        anchor_of = np.full(size, -1)
+        anchor_of[chosen_partners] = self.queue
+        anchor_of[self.queue] = self.queue
+        return anchor_of
 
     def batches(
         self, lists: np.ndarray | None = None, k: int | None = None, smallest: int | None = None
     ) -> list[np.ndarray]:
-        lists = np.empty((len(self.relations), 0), np.int32) if lists is None else lists
-        if self.relations.otherwise != NEGATIVE:  # negatives are then too rare to meet by chance
+        """Return the batches, in random order. `lists` come from `checked_lists`, and the rest is as for `pack`."""
+        if lists is None:
+            lists = self._empty_lists()
+        if self.relations.otherwise != NEGATIVE:  # only verdicts make negatives, which are too rare to meet by chance
             k = k or max(1, self.batch_size // 4)
-            lists = _with_reviewed(lists, self.relations, k, self.rng)
-            self.queue = self.queue[np.argsort(lists[self.queue, 0] < 0, kind="stable")]
-        rows, size = self._filled(lists, lists.shape[1] if k is None else k, self.caps), self.places * self.width
-        batches = np.split(rows, range(size, len(rows), size))
+            lists = _with_judged_negatives(lists, self.relations, k, self.rng)
+            lacks_negatives = lists[self.queue, 0] < 0
+            self.queue = self.queue[np.argsort(lacks_negatives, kind="stable")]
+        if k is None:
+            k = lists.shape[1]
+
+        rows = self._ordered_rows(lists, k, self.caps)
+        full_size = self.slots * self.rows_per_slot
+        batches = np.split(rows, range(full_size, len(rows), full_size))
         if len(batches) > 1 and len(batches[-1]) < min(smallest or self.batch_size, self.batch_size):
             batches.pop()
-        return [batches[at] for at in self.rng.permutation(len(batches))]  # else hardness would fade through the epoch
+        # Late anchors find their neighbours used up. Without a shuffle, batches would get easier through the epoch.
+        return [batches[number] for number in self.rng.permutation(len(batches))]
 
-    def _filled(self, lists: np.ndarray, k: int, caps: np.ndarray) -> np.ndarray:
-        fill = _compiler.choose(_fill, len(lists) * (4 + k / 4 + self.partners.shape[1] / 4))
-        return fill(self.queue.copy(), lists, k, self.partners, self.groups, caps, self.places * self.width, self.rng)
+    def _empty_lists(self) -> np.ndarray:
+        return np.empty((len(self.relations), 0), np.int32)
+
+    def _group_caps(self) -> np.ndarray:
+        """One slot for each group or, for a group too frequent for that, its fair share and a standard deviation."""
+        anchor_counts = np.bincount(self.groups[self.queue], minlength=self.groups.max() + 1)
+        shares = anchor_counts * self.slots / len(self.queue)
+        caps = np.where(shares > 1, np.ceil(shares + np.sqrt(shares)), 1)
+        return caps.clip(max=max(1, self.slots - 1)).astype(np.int64)  # one slot is left for a negative
+
+    def _ordered_rows(self, lists: np.ndarray, k: int, caps: np.ndarray) -> np.ndarray:
+        work_per_row = 4 + k / 4 + self.partners.shape[1] / 4
+        fill = _compiler.choose(_fill_batches, len(lists) * work_per_row)
+        full_size = self.slots * self.rows_per_slot
+        return fill(self.queue.copy(), lists, k, self.partners, self.groups, caps, full_size, self.rng)
 
 
-def _with_reviewed(lists: np.ndarray, relations: Relations, k: int, rng: np.random.Generator) -> np.ndarray:
-    """`lists`, where each empty one is replaced by up to `k` of the row's reviewed negatives."""
-    lists = np.pad(lists, [(0, 0), (0, max(0, k - lists.shape[1]))], constant_values=-1)
+def _groups_by_label(relations: Relations) -> np.ndarray:
+    """[N] each row's label or, if it has none, a number of its own."""
+    own_numbers = len(relations) + np.arange(len(relations))
+    labels = relations.references.labels
+    if labels is None:
+        return own_numbers
+    return np.where(labels < 0, own_numbers, labels)
+
+
+def _with_judged_negatives(lists: np.ndarray, relations: Relations, k: int, rng: np.random.Generator) -> np.ndarray:
+    """A copy of `lists` in which each empty one holds up to `k` of the negatives that verdicts give its row."""
+    missing_columns = max(0, k - lists.shape[1])
+    lists = np.pad(lists, [(0, 0), (0, missing_columns)], constant_values=-1)
     pairs = rng.permutation(relations.verdicts.pairs[relations.verdicts.answers == NEGATIVE])
-    rows, others = pairs[np.argsort(pairs[:, 0], kind="stable")].T
-    place = np.arange(len(rows)) - np.searchsorted(rows, rows)
-    keep = (lists[rows, 0] < 0) & (place < k)
-    lists[rows[keep], place[keep]] = others[keep]
+    rows, negatives = pairs[np.argsort(pairs[:, 0], kind="stable")].T
+    ranks = np.arange(len(rows)) - np.searchsorted(rows, rows)
+    keep = (lists[rows, 0] < 0) & (ranks < k)
+    lists[rows[keep], ranks[keep]] = negatives[keep]
     return lists
 
 
-def _fill(
+# This runs as plain Python or under numba, so it cannot call helpers. Its arguments are those of `BatchPacker`.
+def _fill_batches(
     queue: np.ndarray,
     lists: np.ndarray,
     k: int,
@@ -119,46 +200,60 @@ def _fill(
     batch_size: int,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """The batches' rows, end to end. A row whose group is at its cap goes to the back of the queue."""
-    rows, count = np.empty(2 * len(queue), np.int64), 0
-    used, taken = np.zeros(len(groups), np.bool_), np.zeros(len(caps), np.int64)
-    offer = np.empty(1 + lists.shape[1], np.int64)
-    head, waiting, refused = 0, len(queue), 0
-    while waiting > refused:
-        anchor = queue[head]
-        head, waiting = (head + 1) % len(queue), waiting - 1
-        if used[anchor]:
+    """The rows of all the batches, end to end. An anchor whose group is at its cap goes to the back of the queue."""
+    rows = np.empty(2 * len(queue), np.int64)
+    row_count = 0
+    is_used = np.zeros(len(groups), np.bool_)
+    slots_taken = np.zeros(len(caps), np.int64)  # by each group, in the current batch
+    offers = np.empty(1 + lists.shape[1], np.int64)  # an anchor, then its neighbours
+    front = 0  # the queue is a ring buffer
+    waiting = len(queue)
+    refused_in_a_row = 0
+    while waiting > refused_in_a_row:
+        anchor = queue[front]
+        front = (front + 1) % len(queue)
+        waiting -= 1
+        if is_used[anchor]:
             continue
-        if taken[groups[anchor]] >= caps[groups[anchor]]:
-            queue[(head + waiting) % len(queue)] = anchor
-            waiting, refused = waiting + 1, refused + 1
+        if slots_taken[groups[anchor]] >= caps[groups[anchor]]:
+            queue[(front + waiting) % len(queue)] = anchor
+            waiting += 1
+            refused_in_a_row += 1
             continue
-        offer[0], offered, refused = anchor, 1, 0
+        refused_in_a_row = 0
+
+        offers[0] = anchor
+        offer_count = 1
         for neighbour in lists[anchor]:
             if neighbour >= 0:
-                offer[offered], offered = neighbour, offered + 1
-        for at in range(min(1 + k, offered)):
-            if at > (k + 1) // 2:
-                drawn = at + int(rng.random() * (offered - at))
-                offer[at], offer[drawn] = offer[drawn], offer[at]
-            row = offer[at]
-            if used[row] or taken[groups[row]] >= caps[groups[row]]:
+                offers[offer_count] = neighbour
+                offer_count += 1
+
+        for turn in range(min(1 + k, offer_count)):
+            row = offers[turn]
+            if turn > (k + 1) // 2:  # the second half is drawn from the rest of the list, without replacement
+                drawn = turn + int(rng.random() * (offer_count - turn))
+                row = offers[drawn]
+                offers[drawn] = offers[turn]
+            if is_used[row] or slots_taken[groups[row]] >= caps[groups[row]]:
                 continue
             if partners.shape[1]:
                 partner = partners[row, 0]
                 if partner < 0:
                     continue
-                for other in partners[row]:
-                    if other >= 0 and not used[other]:
-                        partner = other
+                for positive in partners[row]:
+                    if positive >= 0 and not is_used[positive]:
+                        partner = positive
                         break
-                rows[count + 1] = partner
-                used[partner] |= partners.shape[1] > 1  # a fixed partner may be an anchor too
-            rows[count], used[row] = row, True
-            taken[groups[row]] += 1
-            count += 2 if partners.shape[1] else 1
-            if count % batch_size == 0:
-                for packed in rows[count - batch_size : count]:
-                    taken[groups[packed]] = 0
+                rows[row_count + 1] = partner
+                if partners.shape[1] > 1:  # a partner from `fix_partners` may be an anchor too, so it stays unused
+                    is_used[partner] = True
+            rows[row_count] = row
+            is_used[row] = True
+            slots_taken[groups[row]] += 1
+            row_count += 2 if partners.shape[1] else 1
+            if row_count % batch_size == 0:
+                for packed in rows[row_count - batch_size : row_count]:
+                    slots_taken[groups[packed]] = 0
                 break
-    return rows[:count]
+    return rows[:row_count]

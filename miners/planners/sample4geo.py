@@ -9,7 +9,7 @@ import numpy as np
 from hardneg.miners.embeddings import Embeddings
 from hardneg.miners.errors import InputError
 from hardneg.miners.negatives.neighbours import hardest_negatives, nearby_negatives
-from hardneg.miners.planners.base import Epoch, Planner, RefreshingPlanner, k_within_pool
+from hardneg.miners.planners.base import Epoch, Planner, RefreshingPlanner, check_k_and_pool
 from hardneg.miners.planners.packing import pack
 from hardneg.miners.planners.random_batches import Random
 from hardneg.miners.relations.rule import Relations
@@ -21,24 +21,33 @@ class GPS(Planner):
     """Batches of negatives that lie near each other on the ground (Sample4Geo, arXiv:2303.11851).
 
     Args:
-        k: how many neighbours an anchor brings. By default, half the batch.
-        pool: the length K of the list that they come from. By default, the batch size.
+        k: How many neighbours an anchor brings into its batch. By default, half the batch size.
+        pool: The length of the list that they come from, which the paper calls K. By default, the batch size.
+
+    Raises:
+        InputError: If `k` or `pool` is below 1, or `k` exceeds `pool`.
     """
 
     k: int | None = None
     pool: int | None = None
 
     def __post_init__(self) -> None:
-        k_within_pool(self)
+        check_k_and_pool(self)
 
     def sizes(self, batch_size: int) -> tuple[int, int]:
-        """k and K, with their defaults filled in."""
+        """Return `k` and `pool`, with the defaults for this batch size filled in.
+
+        Raises:
+            InputError: If `k` exceeds the default `pool`.
+        """
         pool = self.pool or batch_size
         if self.k and self.k > pool:
             raise InputError(f"k ({self.k}) cannot exceed pool, which is the batch size ({pool}) unless set.")
-        return self.k or max(1, min(batch_size // 2, pool)), pool
+        default_k = max(1, min(batch_size // 2, pool))
+        return self.k or default_k, pool
 
     def check(self, epoch: Epoch) -> None:
+        """Raise `InputError` if `k` is too large for the batch size, or GPS batches are due and no row has a place."""
         self.sizes(epoch.batch_size)
         places = epoch.relations.places
         if self.stage(1) == "gps" and (places is None or not places.known.any()):
@@ -48,23 +57,30 @@ class GPS(Planner):
             )
 
     def plan(self, epoch: Epoch, neighbours: np.ndarray | None = None) -> list[np.ndarray]:
+        """Return batches of anchors and their nearest negatives on the ground. `neighbours` is ignored."""
         k, pool = self.sizes(epoch.batch_size)
-        return pack(epoch.relations, epoch.batch_size, epoch.rng(), _nearby(pool, epoch.relations), k)
+        return pack(epoch.relations, epoch.batch_size, epoch.rng(), _nearby_lists(pool, epoch.relations), k)
 
 
 @dataclass(frozen=True)
 class DSS(GPS, RefreshingPlanner):
     """Dynamic Similarity Sampling: batches of the negatives that the model itself finds hardest.
 
-    From Sample4Geo, arXiv:2303.11851. `k` and `pool` are as for `GPS`.
+    It comes from Sample4Geo (arXiv:2303.11851).
 
     Args:
-        switch_epoch: the first epoch of DSS.
-        refresh_every: how many epochs the lists serve.
-        warmup: how batches are made before the switch.
+        k: How many neighbours an anchor brings into its batch. By default, half the batch size.
+        pool: The length of the list that they come from, which the paper calls K. By default, the batch size.
+        switch_epoch: The first epoch with mined batches.
+        refresh_every: How many epochs the lists of one refresh serve.
+        warmup: How batches are made before `switch_epoch`: at random, or as `GPS` makes them.
         index: `exact`, or faiss's `ivf` or `hnsw`.
 
-    >>> planner, epoch = DSS(switch_epoch=1), Epoch(1, batch_size=4, relations=Relations(8, two_views=True))
+    Raises:
+        InputError: If a number is below 1, `k` exceeds `pool`, or `warmup` or `index` is unknown.
+
+    >>> planner = DSS(switch_epoch=1)
+    >>> epoch = Epoch(1, batch_size=4, relations=Relations(8, two_views=True))
     >>> lists = planner.search(epoch, Embeddings(np.eye(8), np.eye(8)), np.arange(8))
     >>> [len(batch) for batch in planner.plan(epoch, lists)]
     [4, 4]
@@ -82,20 +98,25 @@ class DSS(GPS, RefreshingPlanner):
             raise InputError(f"warmup must be 'random' or 'gps', not {self.warmup!r}.")
 
     def stage(self, epoch: int) -> str:
+        """Return the name of the warm-up before `switch_epoch`, and `dss` from then on."""
         return self.warmup if epoch < self.switch_epoch else "dss"
 
     def search(self, epoch: Epoch, table: Embeddings, rows: np.ndarray) -> np.ndarray:
-        pool = min(self.sizes(epoch.batch_size)[1], len(epoch.relations))
-        return hardest_negatives(
-            table.queries_of(rows), table.references, pool, epoch.relations, table.metric, rows, self.index
-        )
+        """Return the `pool` hardest negatives of each of `rows`, hardest first."""
+        _, pool = self.sizes(epoch.batch_size)
+        pool = min(pool, len(epoch.relations))
+        queries = table.queries_of(rows)
+        return hardest_negatives(queries, table.references, pool, epoch.relations, table.metric, rows, self.index)
 
     def plan(self, epoch: Epoch, neighbours: np.ndarray | None = None) -> list[np.ndarray]:
+        """Return the warm-up's batches or, from `switch_epoch` on, batches of anchors and `k` of their `neighbours`."""
         if self.lists_for(epoch, neighbours) is None:
             return super().plan(epoch) if self.warmup == "gps" else Random().plan(epoch)
-        return pack(epoch.relations, epoch.batch_size, epoch.rng(), neighbours, self.sizes(epoch.batch_size)[0])
+        k, _ = self.sizes(epoch.batch_size)
+        return pack(epoch.relations, epoch.batch_size, epoch.rng(), neighbours, k)
 
 
 @lru_cache(maxsize=1)
-def _nearby(pool: int, relations: Relations) -> np.ndarray:
+def _nearby_lists(pool: int, relations: Relations) -> np.ndarray:
+    """Each row's nearest negatives on the ground. They are cached, since every epoch has the same ones."""
     return nearby_negatives(min(pool, len(relations)), relations)
