@@ -35,7 +35,13 @@ def read_manifest(
     """
     source = str(settings.manifest)
     table = read_table(
-        Path(source), COLUMNS, settings.columns, usual_columns, COMMON_NAMES, keep_blank_cells=items_only
+        Path(source),
+        COLUMNS,
+        settings.columns,
+        usual_columns,
+        COMMON_NAMES,
+        keep_blank_cells=items_only,
+        may_repeat=["label"] if items_only else [],
     )
     if settings.input_format == "auto":
         ambiguity.refuse_lists(table, SIDES if items_only else (*SIDES, "label"), source, spell)
@@ -54,10 +60,17 @@ def read_manifest(
 def with_titles(table: pd.DataFrame, source: str, spell: Spelling) -> pd.DataFrame:
     """Return the table with each title before its text, if it is a corpus of titled documents.
 
+    Args:
+        table: As `read_table` returns it.
+        source: The table's name, for messages.
+        spell: How the command at hand spells a setting.
+
     Raises:
         InputError: If it is a table of pairs with titled documents.
     """
     spelled = table.attrs.get(SPELLED, {})
+    if "reference" in table and "query" not in table:
+        return table.assign(reference=ambiguity.titled(table, "reference"))
     if "reference" in table:
         ambiguity.refuse_unread_titles(table, spelled.get("reference", ""), source, spell)
     elif "query" in table and spelled.get("query", "").lower() in ambiguity.TITLED:
@@ -66,6 +79,7 @@ def with_titles(table: pd.DataFrame, source: str, spell: Spelling) -> pd.DataFra
 
 
 def _refuse_grades(table: pd.DataFrame, settings: DataSettings, spell: Spelling) -> None:
+    """Raise `InputError` if the table holds grades, or may hold them and the user has not said."""
     source = str(settings.manifest)
     if settings.labels == "grades":
         raise InputError(
@@ -74,7 +88,8 @@ def _refuse_grades(table: pd.DataFrame, settings: DataSettings, spell: Spelling)
         )
     if settings.labels == "auto" and all(side in table for side in SIDES):
         known = {*COLUMNS, settings.holdout.lower(), *(name.lower() for name in settings.slices or ())} - {"label"}
-        if column := ambiguity.grade_column(table, "query", known):
+        column = ambiguity.grade_column(table, "query", known)
+        if column:
             raise InputError(
                 f"{ambiguity.doubt_about_grades(source, table, column)} If it does, keep only the rows that match, "
                 f"without that column. If every row is a matching pair, add {spell('labels', 'identities')}."

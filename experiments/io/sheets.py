@@ -71,7 +71,7 @@ def read_workbook(path: Path, known: Collection[str]) -> pd.DataFrame:
         raise InputError(f"{path} has a table on each of the sheets {', '.join(headers)}. Save one of them alone.")
     name, header = headers.popitem()
     try:
-        return _table(header.names, _as_text(sheets[name][header.at + 1 :]), path, "Give that column a name")
+        return _table(header.names, _as_text(sheets[name][header.index + 1 :]), path, "Give that column a name")
     except csv.Error as error:
         raise InputError(f"{path}, sheet {name}: {error}.") from error
 
@@ -92,9 +92,9 @@ def _closed(line: str) -> str:
 def _lines_above(sample: list[str], header: Header) -> int:
     """How many lines the rows above the header take. A quoted title may take several."""
     if header.separator == "\t":
-        return header.at
+        return header.index
     reader = csv.reader(sample, delimiter=header.separator)
-    list(islice(reader, header.at))
+    list(islice(reader, header.index))
     return reader.line_num
 
 

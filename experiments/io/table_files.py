@@ -3,7 +3,9 @@
 import gzip
 import io
 import json
+import logging
 import math
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -17,8 +19,14 @@ import pyarrow.parquet
 from hardneg.experiments.io import limits
 from hardneg.miners.errors import InputError
 
+logger = logging.getLogger(__name__)
+
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # in the order of preference
 MOST_CHAOS = 1.0  # by charset-normalizer's measure. Another alphabet that is read as cp1252 lies above it
+UTF8_CHARACTER = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}")
+# In cp1252, an accented letter before one of these marks is valid UTF-8 by chance, as the end of “CAFÉ” is.
+MARKS_AFTER_A_WORD = "…‘’“”«»–—™®°¹²³\N{NO-BREAK SPACE}".encode("cp1252")
+LATIN_LEAD_BYTES = b"\xc2\xc3"  # begin ° and é in UTF-8. As cp1252 they are Â and Ã, which seldom end a word
 CHUNK_BYTES = 1 << 24
 NESTED = "nested"  # the key in a table's `attrs` that lists the columns with lists or objects in them
 
@@ -50,8 +58,13 @@ def read_bytes(path: Path, row_marks: tuple[bytes, ...] = ()) -> bytes:
 def text_lines(data: bytes, path: Path, newline: str = "") -> io.TextIOWrapper:
     """Return `data` as a stream of text, which may be in UTF-8, UTF-16 or cp1252.
 
+    Args:
+        data: A file's bytes.
+        path: The file, for messages.
+        newline: What ends a line, as for `open`.
+
     Raises:
-        InputError: If it is in none of them.
+        InputError: If it is in none of them, or mixes UTF-8 with other bytes.
     """
     matches = charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf)
     chaos = {name: match.chaos for match in matches for name in match.could_be_from_charset}
@@ -59,6 +72,13 @@ def text_lines(data: bytes, path: Path, newline: str = "") -> io.TextIOWrapper:
     garbled = encoding == "cp1252" and chaos[encoding] > MOST_CHAOS
     if encoding is None or garbled or (encoding != "utf_16" and b"\0" in data):
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or cp1252. Save it as UTF-8 (in Excel, as CSV UTF-8).")
+    if encoding == "cp1252" and _holds_utf8_characters(data):
+        raise InputError(
+            f"{path} mixes UTF-8 with bytes of another encoding. Correct the characters that an editor shows wrongly, "
+            "and save it as UTF-8."
+        )
+    if encoding != "utf_8":
+        logger.info("Reading %s as %s.", path, encoding)
     return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig" if encoding == "utf_8" else encoding, newline=newline)
 
 
@@ -91,7 +111,14 @@ def cell_text(value: Any) -> str:
 
 
 def read_json_table(path: Path) -> pd.DataFrame:
-    """Read JSON Lines, or one JSON array of objects, as a table of text."""
+    """Read JSON Lines, or one JSON array of objects, as a table of text.
+
+    Returns:
+        The table. Its `attrs[NESTED]` names the columns that held lists or objects.
+
+    Raises:
+        InputError: If the file holds anything but objects, or is past the limits.
+    """
     rows = []
     spelled = dict[str, str]()
     nested = set[str]()
@@ -110,16 +137,32 @@ def read_json_table(path: Path) -> pd.DataFrame:
 
 
 def read_parquet(path: Path) -> pd.DataFrame:
-    """Read a Parquet file as a table of text."""
+    """Read a Parquet file as a table of text, without the index that pandas may have stored in it.
+
+    Returns:
+        The table. Its `attrs[NESTED]` names the columns that held lists or objects.
+
+    Raises:
+        InputError: If the file is past the limits.
+    """
     file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(read_bytes(path)))
     refuse_shape(file.metadata.num_rows, len(file.schema_arrow), path)
-    refuse_size(sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups)), path)
+    refuse_size(sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups)), path)
     stored = file.read()
-    kept = [at for at, name in enumerate(stored.column_names) if not name.startswith("__index_level")]
-    table = pd.DataFrame({at: _column_text(stored[at]) for at in kept}, dtype=str)
-    table.columns = pd.Index([stored.column_names[at] for at in kept])
+    kept = [index for index, name in enumerate(stored.column_names) if not name.startswith("__index_level")]
+    table = pd.DataFrame({index: _column_text(stored[index]) for index in kept}, dtype=str)
+    table.columns = pd.Index([stored.column_names[index] for index in kept])
     table.attrs[NESTED] = {column_name(field.name) for field in stored.schema if pyarrow.types.is_nested(field.type)}
     return table
+
+
+def _holds_utf8_characters(data: bytes) -> bool:
+    """Whether `data` has a character of several bytes in UTF-8 that text in cp1252 would not have by chance."""
+    for match in UTF8_CHARACTER.finditer(data):
+        lead, *rest = match.group()
+        if lead in LATIN_LEAD_BYTES or any(byte not in MARKS_AFTER_A_WORD for byte in rest):
+            return True
+    return False
 
 
 def _opened(path: Path) -> IO[bytes] | gzip.GzipFile:
@@ -127,6 +170,7 @@ def _opened(path: Path) -> IO[bytes] | gzip.GzipFile:
 
 
 def _records(path: Path) -> Iterator[dict[str, Any]]:
+    """The objects of a JSON or JSON Lines file."""
     # Numbers stay as they were typed, so that the id 1e5 is not 100000.
     parse = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None).decode
     row_marks = (b"{",) if ".json" in (suffix.lower() for suffix in path.suffixes) else (b"\n",)
@@ -149,6 +193,7 @@ def _not_objects(path: Path, line: int) -> InputError:
 
 
 def _column_text(column: Any) -> Any:
+    """An Arrow column's cells as text. Arrow converts integers and strings itself, which is much faster."""
     plain = pyarrow.types.is_integer, pyarrow.types.is_string, pyarrow.types.is_large_string
     if any(test(column.type) for test in plain):
         return column.cast(pyarrow.large_string()).to_pandas()

@@ -50,6 +50,127 @@ def test_a_judged_non_match_never_becomes_a_positive(column, words, tmp_path, te
     assert "w4" in set(mined(tmp_path / "out.csv", *run, "--labels", "identities")[0]["reference"])
 
 
+def pairs_with(folder, header, values, rows_per_query=1, last=""):
+    """Twelve pairs whose further cells take `values` in turn."""
+    rows = [f"q{row // rows_per_query},r{row},{values[row % len(values)]}\n" for row in range(12)]
+    return saved(folder, f"query,reference,{header}\n{''.join(rows)}{last}")
+
+
+@pytest.mark.parametrize(
+    ("column", "values"),
+    [
+        ("score", ["90%", "10%"]),
+        ("score", [f"{percent}%" for percent in range(12)]),
+        ("isRelevant", ["yes", "no"]),
+        ("ismatch", ["x", ""]),
+        ("humanRating", ["high", "low"]),
+        ("annotation", ["A", "B"]),
+        ("quality", ["Perfect", "Bad"]),
+        ("relevance_label", ["100", "10"]),
+        ("label", ["related", "unrelated"]),
+        ("label", ["SUPPORTS", "REFUTES", "NOT ENOUGH INFO"]),
+        ("class", ["positive", "negative"]),
+        ("note", ["2", "1", "0"]),
+    ],
+)
+def test_grades_are_noticed_by_their_name_or_their_values(column, values, tmp_path):
+    path = pairs_with(tmp_path, f"{column},source", [f"{value},web" for value in values])
+    with pytest.raises(InputError, match=f"'{column.lower()}' .* may hold grades"):
+        load(path)
+    assert len(load(path, labels="identities")) == 12
+
+
+@pytest.mark.parametrize(("column", "values"), [("label", "10"), ("label", "012345"), ("score", range(12))])
+def test_a_stray_cell_does_not_hide_grades(column, values, tmp_path):
+    with pytest.raises(InputError, match="may hold grades"):
+        load(pairs_with(tmp_path, column, values, last="q,r,tbd\n"))
+
+
+@pytest.mark.parametrize("values", [["VRAI", "FAUX"], ["yes", "no"], ["x", ""]])
+def test_any_column_that_tells_a_querys_references_apart_may_hold_grades(values, tmp_path):
+    with pytest.raises(InputError, match="may hold grades"):
+        load(pairs_with(tmp_path, "avis", values, rows_per_query=2))
+    assert len(load(pairs_with(tmp_path, "avis", values))) == 12
+
+
+def test_mine_takes_the_grades_from_the_column_that_is_named_like_them(tmp_path, text_model):
+    path = saved(tmp_path, "query,reference,fold,relevance\nw1,w2,0,1\nw1,w3,1,0\nw4,w5,0,1\nw4,w6,1,0\n")
+    run = ["mine", path, "--model", text_model, "--format", "triplet", "--labels", "grades"]
+    assert set(mined(tmp_path / "out.csv", *run)[0]["reference"]) == {"w2", "w5"}
+
+
+@pytest.mark.parametrize(
+    ("header", "values"),
+    [
+        ("season,source,coast", ["summer,web,yes", "winter,book,no"]),
+        ("x,y", ["0.5,1.5", "3.5,2.25"]),
+        ("match_date", ["20200101", "20200102"]),
+        ("target_language", ["en", "de"]),
+        ("negative_count", ["0", "3"]),
+        ("negative", ["17", "250"]),
+        ("pos", ["NOUN", "VERB"]),
+        ("role", ["user", "bot"]),
+        ("role,role", ["user,admin"]),
+    ],
+)
+def test_ordinary_columns_of_pairs_need_no_setting(header, values, tmp_path, text_model):
+    path = pairs_with(tmp_path, header, values)
+    assert set(load(path).manifest.column("role")) == {"both"}
+    if header != "negative":  # `mine` reads that as a triplet
+        succeeds("mine", path, "--model", text_model, "--out", tmp_path / "out.csv")
+
+
+@pytest.mark.parametrize("cells", ["user,gallery", "query,admin"])
+def test_two_role_columns_are_refused_if_either_is_ours(cells, tmp_path):
+    with pytest.raises(InputError, match="two columns named 'role'"):
+        load(pairs_with(tmp_path, "role,role", [cells]))
+
+
+def test_two_role_columns_of_the_users_own_may_meet_a_corpus(tmp_path, text_model):
+    corpus = saved(tmp_path, "text\nw1\n", "corpus.csv")
+    path = pairs_with(tmp_path, "role,role", ["user,admin"])
+    succeeds("mine", path, "--model", text_model, "--corpus", corpus, "--out", tmp_path / "out.csv")
+
+
+def test_two_label_columns_matter_only_where_labels_do(tmp_path, text_model):
+    path = pairs_with(tmp_path, "label,label", ["a,b"])
+    succeeds("embed", text_model, path, "--out", tmp_path / "vectors")
+    with pytest.raises(InputError, match="two columns named 'label'"):
+        load(path)
+
+
+@pytest.mark.parametrize("name", ["negative_answer", "negative_sentence", "negative_reference", "hard-negative", "pos"])
+def test_listed_items_are_refused_under_their_other_names(name, tmp_path):
+    with pytest.raises(InputError, match="lists items"):
+        load(pairs_with(tmp_path, name, [f"w{row}" for row in range(12)]))
+
+
+@pytest.mark.parametrize("cell", ['["w1", "w2"]', "['w1' 'w2']", "{'text': ['w1'], 'start': [1]}", '{"a": null}'])
+def test_written_lists_and_objects_are_refused_among_plain_cells(cell, tmp_path):
+    with pytest.raises(InputError, match="holds lists or objects"):
+        load(as_lines(tmp_path, [{"query": "w0", "reference": text} for text in ("w3", cell, cell)]))
+
+
+def test_text_in_brackets_is_no_list(tmp_path):
+    assert len(load(as_lines(tmp_path, [{"query": text} for text in ("[deleted]", "[1] w1", "{name} w2")]))) == 3
+
+
+@pytest.mark.parametrize("name", ["body", "content", "contents", "abstract"])
+def test_a_title_belongs_to_a_document_by_any_usual_name(name, tmp_path):
+    path = saved(tmp_path, f"question,title,{name}\nw1,w2,w3\n")
+    assert load(path, columns={"query": name}).manifest.column("query").tolist() == ["w2 w3"]
+    with pytest.raises(InputError, match="'title' would be left out"):
+        load(path, columns={"query": "question", "reference": name})
+
+
+@pytest.mark.parametrize(("name", "options"), [("text", ["--column", "reference=text"]), ("reference", [])])
+def test_embed_joins_the_titles_of_references_without_queries(name, options, tmp_path, text_model):
+    succeeds("embed", text_model, saved(tmp_path, f"title,{name}\nw5,w6\n"), *options, "--out", tmp_path / "titled")
+    succeeds("embed", text_model, saved(tmp_path, "reference\nw5 w6\n"), "--out", tmp_path / "joined")
+    titled, joined = (np.load(tmp_path / folder / "references.npy") for folder in ("titled", "joined"))
+    np.testing.assert_array_equal(titled, joined)
+
+
 def test_similarities_are_no_grades_and_train_reads_no_grades(tmp_path, text_model):
     path = saved(tmp_path, "sentence1,sentence2,score\nw1,w2,0.1\nw3,w4,0.9\n")
     run = ["mine", path, "--model", text_model, "--out", tmp_path / "out.csv"]

@@ -71,6 +71,11 @@ def test_every_dialect_reads_as_the_clean_table(name, tmp_path):
         ("id,query,lat\nx,a,1\n", "no column 'lon'"),
         ("query;easting;northing\na;620,084;5\n", "decimals or thousands"),
         (b"query\na\0\xff\xfe\x81\n", "not text in UTF-8"),
+        ("query\nMüller\n".encode() + b"caf\xe9\n", "mixes UTF-8"),
+        ("query\nit’s\n".encode() + b"caf\xe9\n", "mixes UTF-8"),
+        ("Query\n\nquestion,answer\na,b\n", "either row 1 or row 3"),
+        ("question,answer,topic\n\ntext,image,document\n\na,b,c\n\n", "either row 1 or row 3"),
+        ("query,role\na,galery\n", "role must be one of"),
         ("query,Labels\na,b\n", "Add --column label=labels"),
         ("query\ntable.csv\n", "names files"),
         ("query,label,split\na,cat,train\nb,cat,val\n", "row '0' in train and row '1' in val share the label 'cat'"),
@@ -80,6 +85,25 @@ def test_every_dialect_reads_as_the_clean_table(name, tmp_path):
 def test_bad_tables_name_the_cause(text, message, tmp_path):
     with pytest.raises(InputError, match=message):
         load(written(tmp_path, text))
+
+
+def test_cp1252_that_is_partly_utf8_by_chance_is_read(tmp_path):
+    queries = ["“CAFÉ”", "„Gruß“ aus Köln"]
+    path = written(tmp_path, "\n".join(["query", *queries]).encode("cp1252"))
+    assert load(path).manifest.column("query").tolist() == queries
+
+
+@pytest.mark.parametrize(
+    ("text", "queries"),
+    [
+        ("query,reference,topic\n\nquestion,answer,text\n\nw5,w6,c\n\nw7,w8,c", ["question", "w5", "w7"]),
+        ("query,reference,topic\r\r\nimage,document,text\r\r\nw1,w2,a\r\r\n", ["image", "w1"]),
+        ("query\n\nw1, text\nw2, w3\nw4, w5", ["w1, text", "w2, w3", "w4, w5"]),
+        ("Text\n\nquery,topic\n\nw1,a\n\nw2,b\n\n", ["w1", "w2"]),
+    ],
+)
+def test_a_blank_line_does_not_make_the_header_a_title(text, queries, tmp_path):
+    assert load(written(tmp_path, text)).manifest.column("query").tolist() == queries
 
 
 def test_columns_can_be_mapped_and_swapped(tmp_path):
