@@ -172,6 +172,6 @@ def _no_header(readings: dict[str, Cells], known: Collection[str], path: Path) -
 def _two_headers(first: Header, later: Header, path: Path) -> InputError:
     remedy = "delete it" if first.stands_apart else "put a blank line under it"
     return InputError(
-        f"{path}: either row {first.index + 1} or row {later.index + 1} could be the header. If row {first.index + 1} is a "
-        f"title, {remedy}. If it is the header, put another row of data first."
+        f"{path}: either row {first.index + 1} or row {later.index + 1} could be the header. "
+        f"If row {first.index + 1} is a title, {remedy}. If it is the header, put another row of data first."
     )

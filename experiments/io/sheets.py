@@ -18,12 +18,21 @@ from hardneg.miners.errors import InputError
 
 SEPARATORS = ",;\t"
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+LONGEST_CELL = 2**31 - 1  # characters: the most that the csv module allows on every platform
 ROWS_AT_ONCE = 16_384  # Arrow holds a cell in a fraction of the memory that Python needs
 
 
 def read_delimited(path: Path, known: Collection[str]) -> pd.DataFrame:
-    """Read CSV or TSV as a table of text. `known` are the column names that mark its header."""
-    csv.field_size_limit(2**31 - 1)
+    """Read CSV or TSV as a table of text.
+
+    Args:
+        path: The file.
+        known: The column names, in lower case, that mark its header.
+
+    Raises:
+        InputError: If it has no clear header, has a malformed row, or is past the limits.
+    """
+    csv.field_size_limit(LONGEST_CELL)
     lines = text_lines(read_bytes(path, row_marks=(b"\n", b"\r")), path)
     sample = list(islice(lines, SAMPLE_ROWS))
     first_line = next((line for line in sample if line.strip()), "")
@@ -37,7 +46,7 @@ def read_delimited(path: Path, known: Collection[str]) -> pd.DataFrame:
 
     # Where each line is a whole row, a quotation mark is text unless it encloses its cell: TSV is seldom quoted.
     unquoted = header.separator == "\t" and len({line.count("\t") for line in body() if line.strip()}) == 1
-    source = map(_with_quotes, body()) if unquoted else body()
+    source = map(_with_literal_quotes, body()) if unquoted else body()
     reader = csv.reader(source, delimiter=header.separator, skipinitialspace=True, strict=True)
     try:
         return _table(trimmed(next(reader)), reader, path, f"Quote any cell that holds {header.separator!r}")
@@ -47,7 +56,15 @@ def read_delimited(path: Path, known: Collection[str]) -> pd.DataFrame:
 
 
 def read_workbook(path: Path, known: Collection[str]) -> pd.DataFrame:
-    """Read the one sheet of a workbook that has a header with some of the `known` names, as a table of text."""
+    """Read the one sheet of a workbook that has a header, as a table of text.
+
+    Args:
+        path: The file.
+        known: The column names, in lower case, that mark a header.
+
+    Raises:
+        InputError: If the file is no workbook or is past the limits, or if no sheet or several have a header.
+    """
     data = io.BytesIO(read_bytes(path))
     with suppress(zipfile.BadZipFile):  # .xls is not zipped
         refuse_size(sum(member.file_size for member in zipfile.ZipFile(data).infolist()), path)
@@ -81,12 +98,13 @@ def _as_text(rows: list[list]) -> Iterator[list[str]]:
 
 
 def _split(lines: list[str], separator: str) -> Cells:
-    return list(csv.reader(map(_closed, lines) if separator == "\t" else lines, delimiter=separator))
+    """The cells of `lines`, if `separator` is what divides them."""
+    return list(csv.reader(map(_with_closed_quotes, lines) if separator == "\t" else lines, delimiter=separator))
 
 
-def _closed(line: str) -> str:
+def _with_closed_quotes(line: str) -> str:
     """A line of TSV whose quotation marks cannot swallow the lines under it."""
-    return _with_quotes(line) if line.count('"') % 2 else line
+    return _with_literal_quotes(line) if line.count('"') % 2 else line
 
 
 def _lines_above(sample: list[str], header: Header) -> int:
@@ -98,7 +116,9 @@ def _lines_above(sample: list[str], header: Header) -> int:
     return reader.line_num
 
 
-def _with_quotes(line: str) -> str:
+def _with_literal_quotes(line: str) -> str:
+    """A line of TSV, rewritten so that the csv module reads a quotation mark as text unless it encloses its cell."""
+
     def quoted(cell: str) -> str:
         if '"' not in cell or re.fullmatch(r'"([^"]|"")*"', cell):
             return cell
@@ -112,7 +132,7 @@ def _table(names: list[str], rows: Iterable[list[str]], path: Path, remedy: str)
     width = len(names)
     refuse_shape(0, width, path)
 
-    def filled() -> Iterator[list[str]]:
+    def padded_rows() -> Iterator[list[str]]:
         empty_lines = 0
         for cells in rows:
             if not cells:
@@ -125,5 +145,6 @@ def _table(names: list[str], rows: Iterable[list[str]], path: Path, remedy: str)
                 raise csv.Error(f"{len(cells)} cells under {width} names. {remedy}")
             yield cells if len(cells) == width else (cells + [""] * width)[:width]
 
-    pieces = [pd.DataFrame(piece, columns=names, dtype=str) for piece in batched(filled(), ROWS_AT_ONCE, strict=False)]
+    batches = batched(padded_rows(), ROWS_AT_ONCE, strict=False)
+    pieces = [pd.DataFrame(batch, columns=names, dtype=str) for batch in batches]
     return pd.concat(pieces, ignore_index=True) if pieces else pd.DataFrame(columns=names, dtype=str)

@@ -50,7 +50,7 @@ def test_a_judged_non_match_never_becomes_a_positive(column, words, tmp_path, te
     assert "w4" in set(mined(tmp_path / "out.csv", *run, "--labels", "identities")[0]["reference"])
 
 
-def pairs_with(folder, header, values, rows_per_query=1, last=""):
+def _pairs_with(folder, header, values, rows_per_query=1, last=""):
     """Twelve pairs whose further cells take `values` in turn."""
     rows = [f"q{row // rows_per_query},r{row},{values[row % len(values)]}\n" for row in range(12)]
     return saved(folder, f"query,reference,{header}\n{''.join(rows)}{last}")
@@ -74,7 +74,7 @@ def pairs_with(folder, header, values, rows_per_query=1, last=""):
     ],
 )
 def test_grades_are_noticed_by_their_name_or_their_values(column, values, tmp_path):
-    path = pairs_with(tmp_path, f"{column},source", [f"{value},web" for value in values])
+    path = _pairs_with(tmp_path, f"{column},source", [f"{value},web" for value in values])
     with pytest.raises(InputError, match=f"'{column.lower()}' .* may hold grades"):
         load(path)
     assert len(load(path, labels="identities")) == 12
@@ -83,14 +83,14 @@ def test_grades_are_noticed_by_their_name_or_their_values(column, values, tmp_pa
 @pytest.mark.parametrize(("column", "values"), [("label", "10"), ("label", "012345"), ("score", range(12))])
 def test_a_stray_cell_does_not_hide_grades(column, values, tmp_path):
     with pytest.raises(InputError, match="may hold grades"):
-        load(pairs_with(tmp_path, column, values, last="q,r,tbd\n"))
+        load(_pairs_with(tmp_path, column, values, last="q,r,tbd\n"))
 
 
 @pytest.mark.parametrize("values", [["VRAI", "FAUX"], ["yes", "no"], ["x", ""]])
 def test_any_column_that_tells_a_querys_references_apart_may_hold_grades(values, tmp_path):
     with pytest.raises(InputError, match="may hold grades"):
-        load(pairs_with(tmp_path, "avis", values, rows_per_query=2))
-    assert len(load(pairs_with(tmp_path, "avis", values))) == 12
+        load(_pairs_with(tmp_path, "avis", values, rows_per_query=2))
+    assert len(load(_pairs_with(tmp_path, "avis", values))) == 12
 
 
 def test_mine_takes_the_grades_from_the_column_that_is_named_like_them(tmp_path, text_model):
@@ -114,7 +114,7 @@ def test_mine_takes_the_grades_from_the_column_that_is_named_like_them(tmp_path,
     ],
 )
 def test_ordinary_columns_of_pairs_need_no_setting(header, values, tmp_path, text_model):
-    path = pairs_with(tmp_path, header, values)
+    path = _pairs_with(tmp_path, header, values)
     assert set(load(path).manifest.column("role")) == {"both"}
     if header != "negative":  # `mine` reads that as a triplet
         succeeds("mine", path, "--model", text_model, "--out", tmp_path / "out.csv")
@@ -123,17 +123,17 @@ def test_ordinary_columns_of_pairs_need_no_setting(header, values, tmp_path, tex
 @pytest.mark.parametrize("cells", ["user,gallery", "query,admin"])
 def test_two_role_columns_are_refused_if_either_is_ours(cells, tmp_path):
     with pytest.raises(InputError, match="two columns named 'role'"):
-        load(pairs_with(tmp_path, "role,role", [cells]))
+        load(_pairs_with(tmp_path, "role,role", [cells]))
 
 
 def test_two_role_columns_of_the_users_own_may_meet_a_corpus(tmp_path, text_model):
     corpus = saved(tmp_path, "text\nw1\n", "corpus.csv")
-    path = pairs_with(tmp_path, "role,role", ["user,admin"])
+    path = _pairs_with(tmp_path, "role,role", ["user,admin"])
     succeeds("mine", path, "--model", text_model, "--corpus", corpus, "--out", tmp_path / "out.csv")
 
 
 def test_two_label_columns_matter_only_where_labels_do(tmp_path, text_model):
-    path = pairs_with(tmp_path, "label,label", ["a,b"])
+    path = _pairs_with(tmp_path, "label,label", ["a,b"])
     succeeds("embed", text_model, path, "--out", tmp_path / "vectors")
     with pytest.raises(InputError, match="two columns named 'label'"):
         load(path)
@@ -142,7 +142,7 @@ def test_two_label_columns_matter_only_where_labels_do(tmp_path, text_model):
 @pytest.mark.parametrize("name", ["negative_answer", "negative_sentence", "negative_reference", "hard-negative", "pos"])
 def test_listed_items_are_refused_under_their_other_names(name, tmp_path):
     with pytest.raises(InputError, match="lists items"):
-        load(pairs_with(tmp_path, name, [f"w{row}" for row in range(12)]))
+        load(_pairs_with(tmp_path, name, [f"w{row}" for row in range(12)]))
 
 
 @pytest.mark.parametrize("cell", ['["w1", "w2"]', "['w1' 'w2']", "{'text': ['w1'], 'start': [1]}", '{"a": null}'])
@@ -236,7 +236,8 @@ def test_a_row_of_data_is_never_the_header(separator, tmp_path):
 
 @pytest.mark.parametrize("text", ["query\nw1\n\nw2\nw3\n", 'query\nw1\n""\nw2\nw3\n\n'])
 def test_embed_keeps_the_place_of_an_empty_cell_in_one_column(text, tmp_path, text_model):
-    succeeds("embed", text_model, path := saved(tmp_path, text), "--out", tmp_path / "vectors")
+    path = saved(tmp_path, text)
+    succeeds("embed", text_model, path, "--out", tmp_path / "vectors")
     assert np.load(tmp_path / "vectors/queries.npy").any(axis=1).tolist() == [True, False, True, True]
     table = mined(tmp_path / "out.csv", "mine", path, "--queries", tmp_path / "vectors/queries.npy")[0]
     assert set(table["anchor_id"]) == set(table["negative_id"]) == {"0", "2", "3"}

@@ -142,10 +142,12 @@ def test_missing_splits_are_made_without_leaks(unit):
     rng = np.random.default_rng(0)
     columns = {"label": rng.integers(100, size=2000), "easting": rng.random(2000), "northing": rng.random(2000)}
     manifest = Manifest.checked("table", pd.DataFrame(columns).astype(str))
-    settings, alike = DataSettings(holdout=unit, positive_within=0.01), np.arange(2000) // 2
+    settings = DataSettings(holdout=unit, positive_within=0.01)
+    alike = np.arange(2000) // 2
     made = splits.with_splits(manifest, settings, alike)
     splits.refuse_leaks(made, settings)
-    split, shares = made.column("split"), made.table["split"].value_counts(normalize=True)
+    split = made.column("split")
+    shares = made.table["split"].value_counts(normalize=True)
     assert shares["val"] == pytest.approx(0.1, abs=0.02) and shares["test"] == pytest.approx(0.1, abs=0.02)
     assert ("unused" in shares) == (unit == "place") and (unit != "none" or (split[::2] == split[1::2]).all())
     assert (split == splits.with_splits(manifest, settings, alike).column("split")).all()
