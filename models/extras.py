@@ -1,4 +1,4 @@
-"""Optional packages."""
+"""Imports optional packages when they are first needed."""
 
 from importlib import import_module
 from types import ModuleType
@@ -7,7 +7,11 @@ from hardneg.miners import InputError
 
 
 def require(package: str, extra: str) -> ModuleType:
-    """Import `package`, or say which extra installs it."""
+    """Import and return an optional `package`, which hardneg's `extra` installs.
+
+    Raises:
+        InputError: If the package is not installed. The message gives the command that installs it.
+    """
     try:
         return import_module(package)
     except ModuleNotFoundError as error:

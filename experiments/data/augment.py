@@ -1,64 +1,110 @@
-"""Sample4Geo's augmentation (arXiv:2303.11851), on [H, W, 3] bytes."""
+"""Sample4Geo's augmentation of pictures (arXiv:2303.11851)."""
 
 import io
 
 import numpy as np
 from PIL import Image, ImageEnhance, ImageFilter
 
-JITTER = 0.15
+MIRROR_PROBABILITY = 0.5
+JPEG_PROBABILITY = 0.5
+JITTER_PROBABILITY = 0.5
+FILTER_PROBABILITY = 0.3  # of blurring or sharpening, which are equally likely
+DROPOUT_PROBABILITY = 0.3  # of a grid or of random holes, which are equally likely
+
+JPEG_QUALITIES = (90, 100)
+COLOUR_JITTER = 0.15  # the most by which brightness, contrast, saturation and hue change, as a share
+BLUR_RADII = (0.2, 1)  # pixels
+GRID_CELLS = 10  # along each side
+GRID_RATIO = 0.4  # the share of a grid cell's side that is blackened
+PANORAMA_GRID_RATIO = 0.5
+HOLE_COUNTS = (10, 25)
+HOLE_SIDES = (0.1, 0.2)  # as shares of the picture's sides
 
 
 def augment_pair(views: list[np.ndarray], kind: str, rng: np.random.Generator) -> list[np.ndarray]:
-    """Augment a query and, if there is one, its reference, so that they still show the same place."""
-    ratios = (0.5 if kind == "panorama" else 0.4, 0.4)
-    return [_degrade(view, ratio, rng) for view, ratio in zip(turn_pair(views, kind, rng), ratios, strict=False)]
+    """Return augmented copies of a query and its reference, which still show the same place.
+
+    Args:
+        views: The query and, if there is one, its reference, each as [H, W, 3] bytes.
+        kind: What the query is: a `panorama` or a `drone` picture against a satellite's, or any `photo`.
+        rng: The source of all random choices.
+    """
+    turned = turn_pair(views, kind, rng)
+    query_grid_ratio = PANORAMA_GRID_RATIO if kind == "panorama" else GRID_RATIO
+    grid_ratios = (query_grid_ratio, GRID_RATIO)
+    return [_degrade(view, ratio, rng) for view, ratio in zip(turned, grid_ratios, strict=False)]
 
 
 def turn_pair(views: list[np.ndarray], kind: str, rng: np.random.Generator) -> list[np.ndarray]:
-    """Mirror both views. Turn the satellite's by quarters, and roll a panorama to keep north in step."""
-    if rng.random() < 0.5:
+    """Return the views after the geometric part of `augment_pair`, which has the same arguments.
+
+    Both views are mirrored, or neither is. A satellite picture is then rotated by a random number of quarter turns,
+    and a panorama is rolled sideways by as much, so that north still agrees between them.
+    """
+    if rng.random() < MIRROR_PROBABILITY:
         views = [view[:, ::-1] for view in views]
     if kind == "photo" or len(views) == 1:
         return views
-    (query, satellite), quarters = views, int(rng.integers(4))
+    query, satellite = views
+    quarter_turns = int(rng.integers(4))
     if satellite.shape[0] != satellite.shape[1]:
-        quarters &= 2  # only a half turn keeps an oblong's shape
+        quarter_turns -= quarter_turns % 2  # only a half turn keeps the shape of a picture that is not square
     if kind == "panorama":
-        query = np.roll(query, -(quarters * query.shape[1] // 4), axis=1)
-    return [query, np.rot90(satellite, quarters)]
+        query = np.roll(query, -(quarter_turns * query.shape[1] // 4), axis=1)
+    return [query, np.rot90(satellite, quarter_turns)]
 
 
 def _degrade(view: np.ndarray, grid_ratio: float, rng: np.random.Generator) -> np.ndarray:
+    """Return a copy with some of: JPEG artefacts, colour jitter, blurring or sharpening, and black patches."""
     image = Image.fromarray(view)
-    if rng.random() < 0.5:
-        image.save(file := io.BytesIO(), "jpeg", quality=int(rng.integers(90, 101)))
-        image = Image.open(file)
-    if rng.random() < 0.5:
+    if rng.random() < JPEG_PROBABILITY:
+        image = _recompress(image, rng)
+    if rng.random() < JITTER_PROBABILITY:
         image = _jitter_colour(image, rng)
-    if rng.random() < 0.3:
-        blur = rng.random() < 0.5
-        image = image.filter(ImageFilter.GaussianBlur(rng.uniform(0.2, 1)) if blur else ImageFilter.SHARPEN)
+    if rng.random() < FILTER_PROBABILITY:
+        image = _blur_or_sharpen(image, rng)
     view = np.array(image)
-    if rng.random() < 0.3:
-        _drop_out(view, grid_ratio, rng)
+    if rng.random() < DROPOUT_PROBABILITY:
+        if rng.random() < 0.5:
+            _blacken_grid(view, grid_ratio)
+        else:
+            _blacken_holes(view, rng)
     return view
 
 
+def _recompress(image: Image.Image, rng: np.random.Generator) -> Image.Image:
+    file = io.BytesIO()
+    image.save(file, "jpeg", quality=int(rng.integers(*JPEG_QUALITIES, endpoint=True)))
+    return Image.open(file)
+
+
 def _jitter_colour(image: Image.Image, rng: np.random.Generator) -> Image.Image:
-    for enhance in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):
-        image = enhance(image).enhance(rng.uniform(1 - JITTER, 1 + JITTER))
-    hue, *rest = image.convert("HSV").split()
-    turn = int(256 * rng.uniform(-JITTER, JITTER))
-    return Image.merge("HSV", [hue.point(lambda value: (value + turn) % 256), *rest]).convert("RGB")
+    for enhancer in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):
+        image = enhancer(image).enhance(rng.uniform(1 - COLOUR_JITTER, 1 + COLOUR_JITTER))
+    hue, saturation, value = image.convert("HSV").split()
+    hue_shift = int(256 * rng.uniform(-COLOUR_JITTER, COLOUR_JITTER))
+    hue = hue.point(lambda level: (level + hue_shift) % 256)
+    return Image.merge("HSV", [hue, saturation, value]).convert("RGB")
 
 
-def _drop_out(view: np.ndarray, grid_ratio: float, rng: np.random.Generator) -> None:
-    """Blacken a corner of each cell of a 10×10 grid, or 10 to 25 holes of 10–20% of the sides."""
-    sides = np.array(view.shape[:2])
+def _blur_or_sharpen(image: Image.Image, rng: np.random.Generator) -> Image.Image:
     if rng.random() < 0.5:
-        view[np.ix_(*(np.arange(side) * 10 / side % 1 < grid_ratio for side in sides))] = 0
-        return
-    for _ in range(rng.integers(10, 26)):
-        hole = (sides * rng.uniform(0.1, 0.2, 2)).astype(int)
-        top, left = rng.integers(sides - hole + 1)
-        view[top : top + hole[0], left : left + hole[1]] = 0
+        return image.filter(ImageFilter.GaussianBlur(rng.uniform(*BLUR_RADII)))
+    return image.filter(ImageFilter.SHARPEN)
+
+
+def _blacken_grid(view: np.ndarray, ratio: float) -> None:
+    """Blacken the top left corner of each cell of a grid, in place."""
+    height, width = view.shape[:2]
+    rows = (np.arange(height) * GRID_CELLS / height) % 1 < ratio
+    columns = (np.arange(width) * GRID_CELLS / width) % 1 < ratio
+    view[np.ix_(rows, columns)] = 0
+
+
+def _blacken_holes(view: np.ndarray, rng: np.random.Generator) -> None:
+    """Blacken some random rectangles, in place."""
+    shape = np.array(view.shape[:2])
+    for _ in range(rng.integers(*HOLE_COUNTS, endpoint=True)):
+        hole_shape = (shape * rng.uniform(*HOLE_SIDES, size=2)).astype(int)
+        top, left = rng.integers(shape - hole_shape + 1)
+        view[top : top + hole_shape[0], left : left + hole_shape[1]] = 0

@@ -1,6 +1,7 @@
-"""Image encoders. They take [B, 3, H, W] floats between 0 and 1."""
+"""Image encoders: a small one for CPUs, and any model from timm."""
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -12,6 +13,12 @@ from torch import Tensor, nn
 from hardneg.miners import InputError
 from hardneg.models.extras import require
 
+logger = logging.getLogger(__name__)
+
+POOLED_SIDE = 4  # of the small encoder's last feature map
+MEAN_COLOUR_REMOVED = 0.8  # the share of a picture's mean colour that the small encoder subtracts
+CONTRAST_GAIN = 4  # what it then multiplies the picture by
+
 
 class SmallImageEncoder(nn.Module):
     """Strided convolutions and a linear layer, for small pictures on a CPU.
@@ -19,9 +26,12 @@ class SmallImageEncoder(nn.Module):
     It has no batch norm and no dropout, so it trains alike on any number of workers.
 
     Args:
-        width: the channels of the first convolution. Each later one has twice as many.
-        depth: how many convolutions, each of which halves the picture. 2 suits 16 px, and 3 suits 32.
-        dimensions: of the embedding.
+        width: The channels of the first convolution. Each later one has twice as many as the one before.
+        depth: The number of convolutions, each of which halves the picture. 2 suits 16 px, and 3 suits 32 px.
+        dimensions: The size of the embedding.
+
+    Raises:
+        InputError: If any of them is below 1.
     """
 
     modality = "images"
@@ -30,30 +40,36 @@ class SmallImageEncoder(nn.Module):
         super().__init__()
         if min(width, depth, dimensions) < 1:
             raise InputError("width, depth and dimensions must each be at least 1.")
-        self.convolutions, channels = nn.Sequential(), 3
+        self.convolutions = nn.Sequential()
+        channels = 3
         for layer in range(depth):
-            convolution, channels = (
-                nn.Conv2d(channels, width << layer, 3, stride=2, padding=1),
-                width << layer,
-            )
-            self.convolutions.extend([convolution, nn.GroupNorm(1, channels), nn.GELU()])
-        self.head = nn.Linear(channels * 4 * 4, dimensions)
+            out_channels = width * 2**layer
+            self.convolutions.append(nn.Conv2d(channels, out_channels, kernel_size=3, stride=2, padding=1))
+            self.convolutions.append(nn.GroupNorm(1, out_channels))
+            self.convolutions.append(nn.GELU())
+            channels = out_channels
+        self.head = nn.Linear(channels * POOLED_SIDE * POOLED_SIDE, dimensions)
 
     def forward(self, images: Tensor) -> Tensor:
-        # Most of the mean colour goes, or it would drown the patterns that tell look-alikes apart.
-        maps = self.convolutions(4 * (images - 0.8 * images.mean(dim=(2, 3), keepdim=True)))
-        if maps.shape[2:] != (4, 4):
-            maps = nn.functional.adaptive_avg_pool2d(maps, 4)
+        """Return [B, dimensions] embeddings of [B, 3, H, W] `images`, whose values are between 0 and 1."""
+        # Most of the mean colour is removed, or it would drown the patterns that tell look-alikes apart.
+        mean_colour = images.mean(dim=(2, 3), keepdim=True)
+        maps = self.convolutions(CONTRAST_GAIN * (images - MEAN_COLOUR_REMOVED * mean_colour))
+        if maps.shape[2:] != (POOLED_SIDE, POOLED_SIDE):
+            maps = nn.functional.adaptive_avg_pool2d(maps, POOLED_SIDE)
         return self.head(maps.permute(0, 2, 3, 1).flatten(1))
 
 
 class TimmEncoder(nn.Module):
-    """Any timm model, without its classifier, behind its own normalisation.
+    """Any timm model without its classifier. Pictures are normalised with the model's own mean and deviation.
 
     Args:
-        name: as for `timm.create_model`, such as `resnet18.a1_in1k`.
-        pretrained: whether to start from its published weights.
-        options: further arguments of `timm.create_model`, such as `{dynamic_img_size: true}`.
+        name: The model's name, as for `timm.create_model`, such as `resnet18.a1_in1k`.
+        pretrained: Whether to start from its published weights.
+        options: Further arguments of `timm.create_model`, such as `{dynamic_img_size: true}`.
+
+    Raises:
+        InputError: If timm is not installed, or cannot load the model.
     """
 
     modality = "images"
@@ -63,35 +79,47 @@ class TimmEncoder(nn.Module):
     def __init__(self, name: str, pretrained: bool = True, options: dict[str, Any] | None = None) -> None:
         super().__init__()
         timm = require("timm", "images")
-        with _loading(name):
-            self.backbone = timm.create_model(name, pretrained=pretrained, num_classes=0, **options or {})
+        logger.info("Loading the timm model %s with %s weights", name, "pretrained" if pretrained else "random")
+        with _explaining_errors(name):
+            self.backbone = timm.create_model(name, pretrained=pretrained, num_classes=0, **(options or {}))
         config = timm.data.resolve_model_data_config(self.backbone)
         for key in ("mean", "std"):
             self.register_buffer(key, torch.tensor(config[key])[:, None, None])
 
     @staticmethod
     def published_preprocessing(settings: dict[str, Any]) -> dict[str, Any]:
-        """Return timm's data config for the encoder with these `settings`: its size, crop and interpolation."""
+        """Return timm's data config, with the size, crop and interpolation that a model was published with.
+
+        Args:
+            settings: The encoder's arguments. If they name no model, the result is empty.
+
+        Raises:
+            InputError: If timm is not installed, or cannot build the model.
+        """
         if "name" not in settings:
             return {}
         return _data_config(settings["name"], json.dumps(settings.get("options") or {}))
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return [B, D] embeddings of [B, 3, H, W] `images`, whose values are between 0 and 1."""
         return self.backbone((images - self.mean) / self.std)
 
 
 @cache
-def _data_config(name: str, options: str) -> dict[str, Any]:
+def _data_config(name: str, options_json: str) -> dict[str, Any]:
+    """Return a model's data config. The options come as JSON, because the cache cannot hash a dictionary."""
     timm = require("timm", "images")
-    # A network without memory is built at once, and draws no random numbers.
-    with _loading(name), torch.device("meta"), torch.random.fork_rng(devices=[]):
-        network = timm.create_model(name, pretrained=False, num_classes=0, **json.loads(options))
+    # On the meta device a network has no memory, so it is built at once. It must not use up random numbers.
+    with _explaining_errors(name), torch.device("meta"), torch.random.fork_rng(devices=[]):
+        network = timm.create_model(name, pretrained=False, num_classes=0, **json.loads(options_json))
     return timm.data.resolve_model_data_config(network)
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _explaining_errors(name: str) -> Iterator[None]:
+    """Turn timm's errors into an `InputError` of one line."""
     try:
         yield
     except (RuntimeError, OSError, TypeError, ValueError) as error:
-        raise InputError(f"timm cannot load {name!r}: {str(error).strip().splitlines()[0]}") from error
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"timm cannot load {name!r}: {cause}") from error

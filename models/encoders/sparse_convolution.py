@@ -1,100 +1,186 @@
-"""Sparse 3-D convolution in plain torch: features live on occupied voxels only."""
+"""Sparse 3-D convolution in plain torch, in which only occupied voxels have features."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hardneg.miners import InputError
 
-BITS = 16  # of a voxel's key, for each axis; the cloud's number takes the rest
-REACH = 30_000  # voxels from the origin
+AXIS_BITS = 16  # how many bits of a voxel's key each axis takes. The cloud's number takes the rest
+AXIS_MASK = (1 << AXIS_BITS) - 1
+ORIGIN = 1 << (AXIS_BITS - 1)  # added to each coordinate, so that none is negative
+MAX_COORDINATE = 30_000  # in voxels from the origin. It leaves room for a kernel's offsets within `AXIS_BITS`
 
 
 @dataclass(frozen=True)
-class Links:
-    """Which input voxel feeds which output voxel, grouped by the kernel's offsets, `counts` for each."""
+class KernelMap:
+    """Says which input voxel feeds which output voxel in a convolution. The pairs are grouped by kernel offset.
+
+    Attributes:
+        sources: [P] the input voxel of each pair.
+        targets: [P] the output voxel of each pair.
+        counts: How many pairs each of the kernel's offsets has.
+        output_count: The number of output voxels.
+    """
 
     sources: Tensor
     targets: Tensor
     counts: list[int]
-    outputs: int
+    output_count: int
+
+
+class Coordinates(NamedTuple):
+    """Where each of V voxels lies: the number of its cloud in the batch, and its position in the grid. Each is [V]."""
+
+    cloud: Tensor
+    x: Tensor
+    y: Tensor
+    z: Tensor
+
+
+class Halved(NamedTuple):
+    """A grid at half the resolution, with the maps for kernels of size 2 and stride 2.
+
+    Attributes:
+        voxels: The occupied voxels of the coarse grid.
+        down: The map from the fine grid to the coarse one, for a strided convolution.
+        up: The map from the coarse grid back to the fine one, for a transposed convolution.
+    """
+
+    voxels: Voxels
+    down: KernelMap
+    up: KernelMap
 
 
 @dataclass(frozen=True)
 class Voxels:
-    """A batch's occupied cells, as sorted keys that pack (cloud, x, y, z)."""
+    """The occupied voxels of a batch of point clouds.
+
+    Attributes:
+        keys: [V] sorted integers, each of which packs a voxel's (cloud, x, y, z).
+    """
 
     keys: Tensor
 
     @classmethod
-    def of(cls, clouds: list[Tensor], size: float) -> Voxels:
+    def from_clouds(cls, clouds: list[Tensor], size: float) -> Voxels:
+        """Return the voxels, of side `size`, that hold a point of any of the [N, 3] `clouds`.
+
+        Raises:
+            InputError: If a point lies `MAX_COORDINATE` voxels or more from the origin.
+        """
         cells = (torch.cat(clouds) / size).floor()
-        if not cells.abs().max() < REACH:
-            raise InputError(f"A point lies over {REACH:,} voxels from the origin. Centre the clouds, or raise voxel.")
-        owners = torch.repeat_interleave(torch.tensor([len(cloud) for cloud in clouds])).to(cells.device)
-        return cls(_pack(owners, *(cells.long() + (1 << BITS - 1)).T).unique())
+        if not cells.abs().max() < MAX_COORDINATE:
+            raise InputError(
+                f"A point lies over {MAX_COORDINATE:,} voxels from the origin. Centre the clouds, or raise voxel."
+            )
+        point_counts = torch.tensor([len(cloud) for cloud in clouds])
+        cloud_of_point = torch.repeat_interleave(point_counts).to(cells.device)
+        x, y, z = (cells.long() + ORIGIN).T
+        return cls(_pack(cloud_of_point, x, y, z).unique())
 
     def __len__(self) -> int:
         return len(self.keys)
 
     @property
-    def cells(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Each voxel's cloud, x, y and z."""
-        x, y, z = ((self.keys >> BITS * axis) & ((1 << BITS) - 1) for axis in (2, 1, 0))
-        return self.keys >> 3 * BITS, x, y, z
+    def coordinates(self) -> Coordinates:
+        """Each voxel's cloud, x, y and z, unpacked from its key."""
+        return Coordinates(
+            cloud=self.keys >> (3 * AXIS_BITS),
+            x=(self.keys >> (2 * AXIS_BITS)) & AXIS_MASK,
+            y=(self.keys >> AXIS_BITS) & AXIS_MASK,
+            z=self.keys & AXIS_MASK,
+        )
 
-    def neighbours(self, side: int) -> Links:
-        """For a kernel of this odd side at stride 1. Offsets are in the order of a dense kernel's entries."""
-        steps, everyone = range(-(side // 2), side // 2 + 1), torch.arange(len(self), device=self.keys.device)
-        found, keys = [], torch.cat([self.keys, self.keys.new_full((1,), -1)])
-        for offset in list(product(steps, repeat=3))[: side**3 // 2]:
-            wanted = self.keys + _pack(0, *offset)
-            if offset[2] == steps[0]:
-                at = torch.searchsorted(self.keys, wanted)
-            hit = keys[at] == wanted
-            targets = hit.nonzero()[:, 0]
-            found.append((at[targets], targets))
-            at = at + hit  # the next cell along z can only stand here
-        pairs = [*found, (everyone, everyone), *((targets, sources) for sources, targets in reversed(found))]
-        sources, targets = (torch.cat(part) for part in zip(*pairs, strict=True))
-        return Links(sources, targets, [len(pair[0]) for pair in pairs], len(self))
+    def neighbours(self, kernel_size: int) -> KernelMap:
+        """Return the map for a convolution of stride 1 and an odd `kernel_size`, from these voxels to themselves.
+
+        The offsets are in the order of a dense kernel's entries.
+        """
+        radius = kernel_size // 2
+        offsets = list(product(range(-radius, radius + 1), repeat=3))
+        padded_keys = torch.cat([self.keys, self.keys.new_full((1,), -1)])  # a search may end past the last key
+
+        # Only the offsets before the kernel's centre are searched. Those after it give the same pairs, reversed.
+        before_centre = []
+        for x, y, z in offsets[: len(offsets) // 2]:
+            wanted = self.keys + _pack(0, x, y, z)
+            if z == -radius:
+                positions = torch.searchsorted(self.keys, wanted)
+            is_occupied = padded_keys[positions] == wanted
+            targets = is_occupied.nonzero()[:, 0]
+            before_centre.append((positions[targets], targets))
+            positions = positions + is_occupied  # keys are sorted, so the next voxel along z can only be here
+
+        all_voxels = torch.arange(len(self), device=self.keys.device)
+        after_centre = [(targets, sources) for sources, targets in reversed(before_centre)]
+        pairs = [*before_centre, (all_voxels, all_voxels), *after_centre]
+        return KernelMap(
+            sources=torch.cat([sources for sources, _ in pairs]),
+            targets=torch.cat([targets for _, targets in pairs]),
+            counts=[len(sources) for sources, _ in pairs],
+            output_count=len(self),
+        )
 
     @cached_property
-    def halved(self) -> tuple[Voxels, Links, Links]:
-        """The occupied parent cells, and the links down to them and back up, for kernels of side and stride 2."""
-        cloud, x, y, z = self.cells
-        keys, parents = _pack(cloud, x >> 1, y >> 1, z >> 1).unique(return_inverse=True)
-        corner = (x & 1) * 4 + (y & 1) * 2 + (z & 1)
-        children, counts = corner.argsort(stable=True), corner.bincount(minlength=8).tolist()
-        down, up = (
-            Links(children, parents[children], counts, len(keys)),
-            Links(parents[children], children, counts, len(self)),
+    def halved(self) -> Halved:
+        """The grid at half the resolution, in which each 2×2×2 block of these voxels has one parent."""
+        cloud, x, y, z = self.coordinates
+        parent_keys, parents = _pack(cloud, x >> 1, y >> 1, z >> 1).unique(return_inverse=True)
+        corners = (x & 1) * 4 + (y & 1) * 2 + (z & 1)  # the kernel offset: which of its parent's 8 corners a voxel is
+        children = corners.argsort(stable=True)
+        counts = corners.bincount(minlength=8).tolist()
+        parents = parents[children]
+        return Halved(
+            voxels=Voxels(parent_keys),
+            down=KernelMap(children, parents, counts, len(parent_keys)),
+            up=KernelMap(parents, children, counts, len(self)),
         )
-        return Voxels(keys), down, up
 
 
 class SparseConvolution(nn.Module):
-    """A convolution without bias. Its `links` decide whether it is plain, strided or transposed."""
+    """A 3-D convolution without bias. The map that `forward` gets decides whether it is plain, strided or transposed.
 
-    def __init__(self, inputs: int, outputs: int, side: int) -> None:
+    Args:
+        in_channels: The features of an input voxel.
+        out_channels: The features of an output voxel.
+        kernel_size: The side of the cubic kernel.
+    """
+
+    def __init__(self, in_channels: int, out_channels: int, kernel_size: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.randn(side**3, inputs, outputs) * (2 / (side**3 * outputs)) ** 0.5)
+        offset_count = kernel_size**3
+        kaiming_std = (2 / (offset_count * out_channels)) ** 0.5
+        self.weight = nn.Parameter(torch.randn(offset_count, in_channels, out_channels) * kaiming_std)
 
-    def forward(self, features: Tensor, links: Links | None = None) -> Tensor:
-        if links is None:  # a side of 1
+    def forward(self, features: Tensor, kernel_map: KernelMap | None = None) -> Tensor:
+        """Return the [output voxels, out_channels] features.
+
+        Args:
+            features: [input voxels, in_channels] features.
+            kernel_map: Which input voxel feeds which output voxel. A kernel of size 1 needs none.
+        """
+        if kernel_map is None:
             return features @ self.weight[0]
-        if features.shape[1] == 1:  # one product over every offset beats many thin ones
-            offsets = torch.repeat_interleave(torch.tensor(links.counts)).to(features.device)
-            spread = features.new_zeros(links.outputs, len(self.weight))
-            return spread.index_put((links.targets, offsets), features[links.sources, 0]) @ self.weight[:, 0]
-        parts = features.index_select(0, links.sources).split(links.counts)
-        products = torch.cat([part @ weight for part, weight in zip(parts, self.weight.unbind(), strict=True)])
-        return products.new_zeros(links.outputs, products.shape[1]).index_add(0, links.targets, products)
+        if features.shape[1] == 1:
+            return self._convolve_one_channel(features, kernel_map)
+        by_offset = features.index_select(0, kernel_map.sources).split(kernel_map.counts)
+        products = torch.cat([part @ weight for part, weight in zip(by_offset, self.weight.unbind(), strict=True)])
+        outputs = products.new_zeros(kernel_map.output_count, products.shape[1])
+        return outputs.index_add(0, kernel_map.targets, products)
+
+    def _convolve_one_channel(self, features: Tensor, kernel_map: KernelMap) -> Tensor:
+        """Use one matrix product over all offsets, which is faster than a thin one for each."""
+        offsets = torch.repeat_interleave(torch.tensor(kernel_map.counts)).to(features.device)
+        patches = features.new_zeros(kernel_map.output_count, len(self.weight))
+        patches = patches.index_put((kernel_map.targets, offsets), features[kernel_map.sources, 0])
+        return patches @ self.weight[:, 0]
 
 
 def _pack(cloud: Any, x: Any, y: Any, z: Any) -> Any:
-    return (cloud << 3 * BITS) + (x << 2 * BITS) + (y << BITS) + z
+    """Return the keys of these coordinates, which are integers or tensors. Adding an offset's key moves a voxel."""
+    return (cloud << (3 * AXIS_BITS)) + (x << (2 * AXIS_BITS)) + (y << AXIS_BITS) + z

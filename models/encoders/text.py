@@ -1,5 +1,6 @@
 """The text encoder. sentence-transformers loads, prompts and pools the model."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
@@ -8,11 +9,16 @@ from torch import Tensor, nn
 from hardneg.miners import InputError
 from hardneg.models.encoders import text_loading
 
-STORED_PROMPTS = {"query": ("query",), "document": ("document", "passage", "corpus")}  # in the order of preference
+# The names under which a model may store the prompt for each task, in the order of preference.
+STORED_PROMPTS = {"query": ("query",), "document": ("document", "passage", "corpus")}
 
 
 class PromptedTexts(list[str]):
-    """A batch of texts that each begin with `prompt`. With None, the model's own prompt is still to be added."""
+    """A batch of texts that remembers which prompt they begin with.
+
+    Attributes:
+        prompt: What each text begins with. If it is None, the encoder adds the model's own prompt.
+    """
 
     prompt: str | None = None
 
@@ -24,17 +30,23 @@ class TextEncoder(nn.Module):
 
     Args:
         name: A hub name, or a folder.
-        pooling: `auto` follows the model. Any other value replaces all that follows the model's transformer.
-        max_tokens: Cuts texts sooner than the model's own limit does.
+        pooling: How token embeddings become one vector. `auto` keeps the model's own way. Any other value replaces
+            all layers after the model's transformer.
+        max_tokens: Texts are cut to this many tokens, if that is fewer than the model's own limit.
         trust_remote_code: Whether a model may run the Python code that comes with it.
         as_published: False runs only the transformer and a plain pooling, and ignores the model's other settings.
+
+    Attributes:
+        pipeline: The `SentenceTransformer` that runs the layers.
+        model: The Hugging Face transformer, if the model begins with one.
+        head: The other layers, if the model runs as published.
 
     Raises:
         InputError: If the model cannot be loaded whole, or is no embedding model.
     """
 
     modality = "text"
-    pipeline: Any  # the `SentenceTransformer`
+    pipeline: Any
 
     def __init__(
         self,
@@ -51,10 +63,12 @@ class TextEncoder(nn.Module):
         if max_tokens is not None and pipeline.max_seq_length > max_tokens:
             pipeline.max_seq_length = max_tokens
 
-        # The layers are registered one by one, so that the keys of stored weights do not depend on the library.
+        # The pipeline is hidden from torch and its layers are registered one by one, so that the keys of stored
+        # weights do not depend on the library.
         object.__setattr__(self, "pipeline", pipeline)
         layers = list(pipeline)
-        if (transformer := text_loading.transformer_of(pipeline)) is not None:
+        transformer = text_loading.transformer_of(pipeline)
+        if transformer is not None:
             self.model = transformer
             layers = layers[1:]
         if as_published:
@@ -71,29 +85,37 @@ class TextEncoder(nn.Module):
         return str(self.pipeline.similarity_fn_name)
 
     def forward(self, texts: list[str]) -> Tensor:
-        """Embed queries."""
+        """Return the [B, D] embeddings of B `texts` that are queries."""
         return self._encode(texts, "query")
 
     def encode_references(self, texts: list[str]) -> Tensor:
-        """Embed documents."""
+        """Return the [B, D] embeddings of B `texts` that are documents."""
         return self._encode(texts, "document")
 
     def stored_prompt(self, task: str) -> str:
-        """Return the model's own prompt for a `query` or a `document`, as sentence-transformers chooses it."""
+        """Return the model's own prompt for a `task`, as sentence-transformers chooses it, or "" if it has none.
+
+        The task is `query` or `document`.
+        """
         prompts = self.pipeline.prompts
-        names = [*STORED_PROMPTS[task], self.pipeline.default_prompt_name]
-        return next((prompts[name] for name in names if name in prompts), None) or ""
+        for name in [*STORED_PROMPTS[task], self.pipeline.default_prompt_name]:
+            if name in prompts:
+                return prompts[name] or ""
+        return ""
 
     def settings(self) -> dict[str, Any]:
-        """Return all that decides the vectors, apart from the weights."""
-        tokenizer = getattr(self.tokenizer, "backend_tokenizer", None)
+        """Return all that decides the vectors, apart from the weights. Caches of vectors hash it."""
+        vocabulary = self.tokenizer.get_vocab()
+        if not isinstance(vocabulary, Mapping):  # a bag of words has a plain list
+            vocabulary = {word: index for index, word in enumerate(vocabulary)}
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
         return {
             "layers": [layer.get_config_dict() for layer in self.pipeline if hasattr(layer, "get_config_dict")],
             "prompts": [self.stored_prompt(task) for task in STORED_PROMPTS],
             "max_tokens": self.pipeline.max_seq_length,
             "width": self.pipeline.truncate_dim,
-            "vocabulary": sorted(self.tokenizer.get_vocab().items()),
-            "normalizer": str(getattr(tokenizer, "normalizer", None)),
+            "vocabulary": sorted(vocabulary.items()),
+            "normalizer": str(getattr(backend, "normalizer", None)),
         }
 
     def _encode(self, texts: list[str], task: str) -> Tensor:
@@ -103,8 +125,14 @@ class TextEncoder(nn.Module):
         else:  # a model may leave the prompt out of its pooling, so it must know where the text begins
             texts = [text.removeprefix(prompt) for text in texts]
         features = self.pipeline.preprocess(list(texts), prompt=prompt, task=task)
-        device = next(self.parameters()).device
+        device = self._device()
         for key, value in features.items():
             if torch.is_tensor(value):
                 features[key] = value.to(device, non_blocking=True)
-        return self.pipeline(features, task=task)["sentence_embedding"][:, : self.pipeline.truncate_dim]
+        embeddings = self.pipeline(features, task=task)["sentence_embedding"]
+        return embeddings[:, : self.pipeline.truncate_dim]
+
+    def _device(self) -> torch.device:
+        """Return where the weights are. A model without any, such as a bag of words, runs on the CPU."""
+        parameter = next(self.parameters(), None)
+        return torch.device("cpu") if parameter is None else parameter.device

@@ -14,17 +14,28 @@ import torch
 from hardneg.miners import InputError
 from hardneg.models.extras import require
 
-PLAIN_TEXT = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}  # no chat template
+logger = logging.getLogger(__name__)
+
+# Makes a transformer take its texts as they are, without a chat template.
+PLAIN_TEXT = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
+NOISY_LIBRARIES = ("transformers", "sentence_transformers", "huggingface_hub")
 
 
 def load(name: str, pooling: str, trust_remote_code: bool, as_published: bool) -> Any:
-    """Return a `SentenceTransformer` in float32 on the CPU. The arguments are those of `TextEncoder`.
+    """Return a `SentenceTransformer` in float32 on the CPU.
+
+    Args:
+        name: A hub name, or a folder.
+        pooling: `auto` for the model's own, or a pooling that replaces all layers after the transformer.
+        trust_remote_code: Whether the model may run the Python code that comes with it.
+        as_published: False loads only the transformer and a plain pooling, and ignores the model's other settings.
 
     Raises:
         InputError: If the model cannot be loaded whole, or is no embedding model.
     """
     library = require("sentence_transformers", "text")
-    with _loading(name):
+    logger.info("Loading the text model %s", name)
+    with _guarded_loading(name):
         if as_published:
             _refuse_other_kinds(name, trust_remote_code)
             pipeline = library.SentenceTransformer(
@@ -34,7 +45,7 @@ def load(name: str, pooling: str, trust_remote_code: bool, as_published: bool) -
                 pipeline = _with_pooling(pipeline[0], pooling, prompts=pipeline.prompts)
             _refuse_random_layers(pipeline, name)
         else:
-            pipeline = _bare(name, pooling)
+            pipeline = _load_transformer_only(name, pooling)
     tokenizer = pipeline.tokenizer
     if hasattr(tokenizer, "pad_token") and tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
@@ -56,6 +67,7 @@ def _model_options() -> dict[str, Any]:
 
 
 def _with_pooling(transformer: Any, pooling: str, prompts: dict[str, str] | None = None) -> Any:
+    """Return a `SentenceTransformer` of just this transformer and this pooling."""
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Pooling
 
@@ -65,8 +77,8 @@ def _with_pooling(transformer: Any, pooling: str, prompts: dict[str, str] | None
     return SentenceTransformer(modules=layers, device="cpu", prompts=prompts)
 
 
-def _bare(name: str, pooling: str) -> Any:
-    """The transformer and a pooling, with none of the model's other settings."""
+def _load_transformer_only(name: str, pooling: str) -> Any:
+    """Return the transformer and a pooling, with none of the model's other settings."""
     from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 
     transformer = Transformer(
@@ -77,16 +89,19 @@ def _bare(name: str, pooling: str) -> Any:
     )
     transformer.tokenizer.padding_side = "right"
     if pooling == "auto":
-        folders = [layer["path"] for layer in _file(name, "modules.json") if layer["type"].endswith("Pooling")]
+        layers = _read_json(name, "modules.json")
+        folders = [layer["path"] for layer in layers if layer["type"].endswith("Pooling")]
         pooling = str(Pooling.load(name, subfolder=folders[0]).pooling_mode) if folders else "mean"
     return _with_pooling(transformer, pooling)
 
 
 def _refuse_other_kinds(name: str, trust_remote_code: bool) -> None:
-    config = _file(name, "config.json")
-    layers = _file(name, "modules.json")
-    kind = _file(name, "config_sentence_transformers.json").get("model_type", "SentenceTransformer")
-    if not layers and any(found.endswith("ForSequenceClassification") for found in config.get("architectures") or ()):
+    """Refuse a model that gives no dense vector for a text, or that needs code which is not trusted."""
+    config = _read_json(name, "config.json")
+    layers = _read_json(name, "modules.json")
+    kind = _read_json(name, "config_sentence_transformers.json").get("model_type", "SentenceTransformer")
+    architectures = config.get("architectures") or ()
+    if not layers and any(architecture.endswith("ForSequenceClassification") for architecture in architectures):
         kind = "CrossEncoder"
     if kind == "CrossEncoder":
         raise InputError(
@@ -95,9 +110,9 @@ def _refuse_other_kinds(name: str, trust_remote_code: bool) -> None:
         )
     if kind != "SentenceTransformer":
         raise InputError(f"{name!r} is a {kind}, which does not give one dense vector for a text.")
-    own_layers = any(not layer["type"].startswith("sentence_transformers.") for layer in layers)
-    own_network = {"AutoConfig", "AutoModel"} & set(config.get("auto_map", ()))
-    if (own_layers or own_network) and not trust_remote_code:
+    has_custom_layers = any(not layer["type"].startswith("sentence_transformers.") for layer in layers)
+    has_custom_network = not {"AutoConfig", "AutoModel"}.isdisjoint(config.get("auto_map", ()))
+    if (has_custom_layers or has_custom_network) and not trust_remote_code:
         raise InputError(
             f"{name!r} comes with Python code of its own, and is another model without it. If you trust that code, "
             "add --trust-remote-code or, in a recipe, encoder.trust_remote_code=true."
@@ -105,19 +120,20 @@ def _refuse_other_kinds(name: str, trust_remote_code: bool) -> None:
 
 
 def _refuse_random_layers(pipeline: Any, name: str) -> None:
-    """transformers fills the weights that a file lacks with random ones, and marks those that it has read."""
+    """Refuse a model whose file lacks some of its network's weights, which transformers would make up at random."""
     network = transformer_of(pipeline)
     weights = dict(network.named_parameters()) if network is not None else {}
-    read = {key for key, weight in weights.items() if getattr(weight, "_is_hf_initialized", False)}
-    missing = [key for key in weights if key not in read and not key.startswith("pooler.")]
-    if read and missing:
+    # transformers marks the weights that it has read from the file.
+    loaded = {key for key, weight in weights.items() if getattr(weight, "_is_hf_initialized", False)}
+    missing = [key for key in weights if key not in loaded and not key.startswith("pooler.")]
+    if loaded and missing:
         raise InputError(f"{name!r} lacks {len(missing):,} of its network's weights, such as {missing[0]}.")
-    if weights and not read:
+    if weights and not loaded:
         raise InputError(f"None of the weights in {name!r} fit the network that its config.json names.")
 
 
-def _file(name: str, file: str) -> Any:
-    """One of the model's JSON files, or an empty dictionary if there is none."""
+def _read_json(name: str, file: str) -> Any:
+    """Return one of the model's JSON files, or an empty dictionary if there is none."""
     from sentence_transformers.util import load_file_path
 
     path = load_file_path(name, file)
@@ -125,8 +141,8 @@ def _file(name: str, file: str) -> Any:
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
-    """Keeps the libraries quiet and away from pickles, and turns their errors into one line."""
+def _guarded_loading(name: str) -> Iterator[None]:
+    """Keep the libraries quiet, stop them from loading pickles, and turn their errors into one line."""
 
     def refuse_pickle(path: Any, *arguments: Any, **options: Any) -> NoReturn:
         raise InputError(f"{name!r} keeps weights in a pickle, {Path(str(path)).name}. Convert it to safetensors.")
@@ -135,9 +151,10 @@ def _loading(name: str) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(patch("torch.load", refuse_pickle))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        for logger in map(logging.getLogger, ("transformers", "sentence_transformers", "huggingface_hub")):
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)
+        for library in NOISY_LIBRARIES:
+            library_logger = logging.getLogger(library)
+            stack.callback(library_logger.setLevel, library_logger.level)
+            library_logger.setLevel(logging.ERROR)
         try:
             yield
         except InputError:

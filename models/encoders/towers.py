@@ -1,4 +1,4 @@
-"""The encoders of the two views, as one module."""
+"""The query encoder and the reference encoder, as one module."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +8,17 @@ from torch import Tensor, nn
 
 
 class Towers(nn.Module):
-    """One encoder for both views, or one for each.
+    """A two-tower model: one encoder that queries and references share, or one for each.
 
-    An encoder whose views differ in kind, such as pictures and sound, defines `encode_references`.
+    An encoder that treats references differently, as one for pictures and sound does, defines `encode_references`.
+
+    Args:
+        make_encoder: Returns a new encoder each time that it is called.
+        shared: Whether queries and references share one encoder.
+
+    Attributes:
+        encoder: The encoder of the queries and, if it is shared, of the references.
+        reference_encoder: The encoder of the references, or None if they share the queries' one.
     """
 
     def __init__(self, make_encoder: Callable[[], nn.Module], shared: bool) -> None:
@@ -19,10 +27,11 @@ class Towers(nn.Module):
         self.reference_encoder = None if shared else make_encoder()
 
     def forward(self, batch: Any, side: str) -> Tensor:
-        """Return the embeddings of a `batch` whose `side` is `query` or `reference`."""
-        if isinstance(batch, Tensor) and batch.dtype == torch.uint8:  # pictures cross to the GPU as bytes
+        """Return the embeddings of a collated `batch`, whose `side` is `query` or `reference`."""
+        if isinstance(batch, Tensor) and batch.dtype == torch.uint8:  # pictures are copied to the GPU as bytes
             batch = batch / 255
         if side == "query":
             return self.encoder(batch)
         encoder = self.encoder if self.reference_encoder is None else self.reference_encoder
-        return getattr(encoder, "encode_references", encoder)(batch)
+        encode = getattr(encoder, "encode_references", encoder)
+        return encode(batch)

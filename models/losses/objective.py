@@ -1,4 +1,4 @@
-"""What every objective takes and returns."""
+"""The base class of the objectives, and the result that they return."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,7 +10,13 @@ from hardneg.miners import Metric
 
 
 class Loss(NamedTuple):
-    """A loss, and statistics that are means over the batch's `anchors`: the rows that had a say in it."""
+    """What an objective returns for one batch.
+
+    Attributes:
+        value: The scalar loss to differentiate.
+        anchors: A scalar that counts the rows, or pairs, that contributed to the loss.
+        statistics: Scalars to log, by name. Each is a mean over those anchors.
+    """
 
     value: Tensor
     anchors: Tensor
@@ -18,36 +24,52 @@ class Loss(NamedTuple):
 
 
 class Objective(nn.Module):
-    """Scores a whole batch, as `objective(queries, references, relations)`.
+    """A loss over a whole batch, called as `objective(queries, references, relations)`.
 
-    `queries` holds the embeddings of the batch's B queries, and `references` those of its R ≥ B references, of which
-    the first B are the queries' own. With one view, `references` is None. `relations` is the B×R block from
-    `Relations.among`. `metric` is how the
-    embeddings that it trains should be compared. Random draws come from `generator`, which the training
-    loop seeds alike on every worker.
+    To add one, subclass this and define `forward`.
+
+    Attributes:
+        metric: How the embeddings that this objective trains should be compared.
+        takes_maps: Whether a query's embedding is an [H, W, D] feature map, and not a vector.
+        counts_active: Whether the statistics include `active`, the share of triplets with a loss above 0. Batch growth
+            needs it.
+        checks_input: Whether `forward` checks the values of its input. On a GPU, each check waits for the device.
+        generator: The source of all random draws. The training loop seeds it alike on every worker.
     """
 
     metric: Metric = "cosine"
-    takes_maps = False  # whether a query's embedding is an [H, W, D] map
-    counts_active = False  # whether `active` is among its statistics, as batch growth needs
-    checks_input = True  # whether it looks at its input's values, for which it must wait for a GPU
+    takes_maps = False
+    counts_active = False
+    checks_input = True
 
     def __init__(self) -> None:
         super().__init__()
         self.generator = torch.Generator()
 
     def diagnose(self, statistics: Mapping[str, float]) -> str | None:
-        """A warning, if these statistics call for one."""
+        """Return a warning for the user if these `statistics` show that training is going wrong, and otherwise None."""
         return None
 
     def forward(self, queries: Tensor, references: Tensor | None, relations: Any) -> Loss:
+        """Return the loss of one batch.
+
+        Args:
+            queries: [B, D] embeddings of the batch's queries.
+            references: [R, D] embeddings of its R ≥ B references, of which the first B are the queries' own. With one
+                view it is None, and the queries are compared with each other.
+            relations: The [B, R] block from `Relations.among`.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define forward().")
 
 
 def at_least_float32(embeddings: Tensor) -> Tensor:
+    """Return half-precision `embeddings` as float32, and float32 or float64 ones as they are."""
     return embeddings.to(torch.promote_types(embeddings.dtype, torch.float32))
 
 
 def mean_where(values: Tensor, keep: Tensor) -> Tensor:
-    """The mean of the kept values, or a zero that is attached to the graph. It never waits for a GPU."""
+    """Return the mean of `values` where the mask `keep` is True, without waiting for a GPU.
+
+    If nothing is kept, the result is a zero that is still attached to the autograd graph.
+    """
     return values.where(keep, 0).sum() / keep.sum().clamp(min=1)

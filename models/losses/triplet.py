@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,22 +11,49 @@ from hardneg.miners import NEGATIVE, POSITIVE, InputError, semi_hard
 from hardneg.miners.in_batch import hardest_for_each, random_for_each, relation_block
 from hardneg.models.losses.objective import Loss, Objective, at_least_float32
 
-WATCH_EVERY = 100  # steps; looking at a statistic waits for the GPU
+COLLAPSE_CHECK_EVERY = 100  # steps. Reading a statistic waits for the GPU
+
+# Embeddings have collapsed if their mean distance from their centre is below the margin divided by this.
+COLLAPSE_RATIO = 5
+BATCH_COLLAPSE_RATIO = 20  # for a single batch. It is stricter, because a fresh network's embeddings start close
 
 
 class CollapseWarning(UserWarning):
     """The embeddings of a batch are nearly one point."""
 
 
+class _Triplets(NamedTuple):
+    """The T triplets that were mined from a batch.
+
+    Attributes:
+        is_valid: [T] whether each triplet counts. The others are masked, as removing them would wait for the GPU.
+        anchors: [T] indices of queries, or None if there is one triplet for each query, in order.
+        positives: [T] indices of references.
+        negatives: [T] indices of references.
+    """
+
+    is_valid: Tensor
+    anchors: Tensor | None
+    positives: Tensor
+    negatives: Tensor
+
+
 class Triplet(Objective):
-    """[d(a, p) − d(a, n) + margin]₊, averaged over the triplets where it is above 0 (MinkLoc3D, arXiv:2011.04530).
+    """The triplet loss, averaged over the triplets where it is above 0 (MinkLoc3D, arXiv:2011.04530).
+
+    For an anchor a, a positive p and a negative n, it is max(0, d(a, p) − d(a, n) + margin), with Euclidean distances.
 
     Args:
-        margin: also the width of the semi-hard band.
-        mining: how each batch's triplets are chosen.
-        swap: use d(p, n) if it is smaller than d(a, n), and (p, n) is itself a negative pair.
-        normalize: put the embeddings on the unit sphere first.
-        per_pair: the most semi-hard negatives for one positive pair.
+        margin: How much further than the positive a negative should be. It is also the width of the semi-hard band.
+        mining: How a batch's triplets are chosen. `batch-hard` takes each anchor's farthest positive and nearest
+            negative. `semi-hard` takes, for each positive pair, negatives that are beyond the positive but within the
+            margin. `random` takes any positive and any negative of each anchor.
+        swap: Whether to use d(p, n) where it is smaller than d(a, n) and (p, n) is itself a negative pair.
+        normalize: Whether to scale the embeddings to length 1 first.
+        per_pair: The most semi-hard negatives for one positive pair.
+
+    Raises:
+        InputError: If `margin` is not above 0, `per_pair` is below 1, or `mining` is unknown.
 
     >>> from hardneg.miners import Relations
     >>> points = torch.tensor([0, 1, 1.5, 2.5, 9, 9.1])[:, None]
@@ -50,77 +77,137 @@ class Triplet(Objective):
             raise InputError(f"margin ({margin}) must be above 0, and per_pair ({per_pair}) at least 1.")
         if mining not in ("batch-hard", "semi-hard", "random"):
             raise InputError(f"mining must be batch-hard, semi-hard or random, not {mining!r}.")
-        self.margin, self.mining, self.swap, self.per_pair = margin, mining, swap, per_pair
-        self.metric, self.calls = "cosine" if normalize else "euclidean", 0
+        self.margin = margin
+        self.mining = mining
+        self.swap = swap
+        self.per_pair = per_pair
+        self.metric = "cosine" if normalize else "euclidean"
+        self.calls = 0
 
     def forward(self, queries: Tensor, references: Tensor | None, relations: Any) -> Loss:
-        block, left = relation_block(relations, queries, references), self._prepared(queries)
-        right = left if references is None else self._prepared(references)
-        keep, a, p, n = self._mine(left, block, None if references is None else right)
-        anchor = left if a is None else left.index_select(0, a)
-        near, far = _Distances.apply(anchor, right, torch.stack([p, n]))
-        if self.swap:
-            across = _Distances.apply(right.index_select(0, p), right, n[None])[0]
-            has_a_row = p < len(block)  # a further reference has no query, so its relation to n is not known
-            is_negative = has_a_row & (block[p * has_a_row, n] == NEGATIVE)
-            far = torch.where((across < far) & is_negative, across, far)
-        losses = (near - far + self.margin).relu() * keep
+        """Mine a batch's triplets and return their loss. The arguments are those of `Objective.forward`.
+
+        Returns:
+            The loss, whose anchors are the valid triplets. The statistics are `active` (the share of triplets with a
+            loss above 0), `hardness` and `positive_score` (the distances to the negative and to the positive, negated
+            so that higher is closer) and `spread` (the queries' mean distance from their centre). With semi-hard
+            mining, the anchors are the positive pairs whose query has a negative, and `empty_band` is the share of
+            them that got no triplet.
+
+        Raises:
+            InputError: If `relations` has the wrong shape.
+
+        Warns:
+            CollapseWarning: If the embeddings are nearly one point.
+        """
+        block = relation_block(relations, queries, references)
+        queries = self._prepare(queries)
+        if references is not None:
+            references = self._prepare(references)
+        triplets = self._mine(queries, references, block)
+        to_positive, to_negative = self._distances(queries, references, block, triplets)
+        is_valid = triplets.is_valid
+        losses = (to_positive - to_negative + self.margin).relu() * is_valid
 
         with torch.no_grad():
-            anchors, active = keep.sum(), (losses > 0).sum()
-            means = torch.stack([active, -(far * keep).sum(), -(near * keep).sum()]) / anchors.clamp(min=1)
+            anchor_count = is_valid.sum()
+            active_count = (losses > 0).sum()
+            sums = torch.stack([active_count, -(to_negative * is_valid).sum(), -(to_positive * is_valid).sum()])
+            means = sums / anchor_count.clamp(min=1)
             statistics = dict(zip(("active", "hardness", "positive_score"), means, strict=True))
-            statistics["spread"] = (left - left.mean(dim=0)).norm(dim=1).mean()
-        if a is not None:
-            anchors = ((block == POSITIVE).sum(dim=1) * (block == NEGATIVE).any(dim=1)).sum()
-            statistics["empty_band"] = 1 - len((a * block.shape[1] + p).unique()) / anchors.clamp(min=1)
-        watching = self.checks_input and self.calls % WATCH_EVERY == 0
-        if watching and statistics["spread"] < self.margin / 20:  # a fresh network starts narrow
-            warnings.warn(str(self.diagnose({"spread": float(statistics["spread"])})), CollapseWarning, stacklevel=4)
+            statistics["spread"] = (queries - queries.mean(dim=0)).norm(dim=1).mean()
+        if triplets.anchors is not None:
+            anchor_count = ((block == POSITIVE).sum(dim=1) * (block == NEGATIVE).any(dim=1)).sum()
+            pairs_with_triplet = (triplets.anchors * block.shape[1] + triplets.positives).unique()
+            statistics["empty_band"] = 1 - len(pairs_with_triplet) / anchor_count.clamp(min=1)
+
+        if self.checks_input and self.calls % COLLAPSE_CHECK_EVERY == 0:
+            self._warn_of_collapse(statistics["spread"])
         self.calls += 1
-        return Loss(losses.sum() / active.clamp(min=1), anchors, statistics)
+        return Loss(losses.sum() / active_count.clamp(min=1), anchor_count, statistics)
 
     def diagnose(self, statistics: Mapping[str, float]) -> str | None:
-        if statistics["spread"] >= self.margin / 5:
+        """Return a warning if the `spread` among these `statistics` shows a collapse, and otherwise None."""
+        if statistics["spread"] >= self.margin / COLLAPSE_RATIO:
             return None
         return (
             f"The embeddings have collapsed: they lie {statistics['spread']:.2g} from their mean, and the margin is "
             f"{self.margin:g}. Try smaller batches, semi-hard mining, or a lower learning rate."
         )
 
-    def _prepared(self, embeddings: Tensor) -> Tensor:
+    def _warn_of_collapse(self, spread: Tensor) -> None:
+        if spread < self.margin / BATCH_COLLAPSE_RATIO:
+            message = str(self.diagnose({"spread": float(spread)}))
+            warnings.warn(message, CollapseWarning, stacklevel=5)  # past `forward` and torch's two wrappers
+
+    def _prepare(self, embeddings: Tensor) -> Tensor:
         embeddings = at_least_float32(embeddings)
         return torch.nn.functional.normalize(embeddings) if self.metric == "cosine" else embeddings
 
-    def _mine(self, left: Tensor, block: Tensor, right: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-        """Which triplets count, and their rows. Without anchors, there is one triplet for each row."""
+    def _mine(self, queries: Tensor, references: Tensor | None, block: Tensor) -> _Triplets:
         if self.mining == "semi-hard":
-            # As with the other kinds, the loop deals with NaN: it skips the step or names the row.
-            left, right = left.detach().nan_to_num(), None if right is None else right.detach().nan_to_num()
-            a, p, n = semi_hard(left, block, right, self.margin, self.per_pair, self.generator)
-            return torch.ones_like(a, dtype=torch.bool), a, p, n
-        hard = self.mining == "batch-hard"
-        keep, p, n = hardest_for_each(left, block, right) if hard else random_for_each(block, self.generator)
-        return keep, None, p, n
+            # `semi_hard` refuses NaN. As with the other kinds of mining, that is left to the training loop, which
+            # skips the step or names the row.
+            queries = queries.detach().nan_to_num()
+            if references is not None:
+                references = references.detach().nan_to_num()
+            anchors, positives, negatives = semi_hard(
+                queries, block, references, self.margin, self.per_pair, self.generator
+            )
+            return _Triplets(torch.ones_like(anchors, dtype=torch.bool), anchors, positives, negatives)
+        if self.mining == "batch-hard":
+            is_valid, positives, negatives = hardest_for_each(queries, block, references)
+        else:
+            is_valid, positives, negatives = random_for_each(block, self.generator)
+        return _Triplets(is_valid, None, positives, negatives)
+
+    def _distances(
+        self, queries: Tensor, references: Tensor | None, block: Tensor, triplets: _Triplets
+    ) -> tuple[Tensor, Tensor]:
+        """Return each triplet's [T] distances to its positive and to its negative, after any swap."""
+        if references is None:
+            references = queries
+        positives = triplets.positives
+        negatives = triplets.negatives
+        anchors = queries if triplets.anchors is None else queries.index_select(0, triplets.anchors)
+        to_positive, to_negative = _Distances.apply(anchors, references, torch.stack([positives, negatives]))
+        if not self.swap:
+            return to_positive, to_negative
+
+        positive_to_negative = _Distances.apply(references.index_select(0, positives), references, negatives[None])[0]
+        # An extra reference has no query of its own, so its relation to the negative is not known. Row 0 stands in.
+        has_query = positives < len(block)
+        is_negative_pair = has_query & (block[positives * has_query, negatives] == NEGATIVE)
+        is_swapped = (positive_to_negative < to_negative) & is_negative_pair
+        return to_positive, torch.where(is_swapped, positive_to_negative, to_negative)
 
 
 class _Distances(torch.autograd.Function):
-    """From each of `left` to its `chosen` [C, len(left)] of `right`. Autograd's own way takes thrice the passes."""
+    """Euclidean distances to chosen rows. Autograd's own gradient takes three times as many passes over the data."""
 
     @staticmethod
-    def forward(context: Any, left: Tensor, right: Tensor, chosen: Tensor) -> Tensor:
-        gaps = right.index_select(0, chosen.flatten()).view(*chosen.shape, left.shape[1]).sub_(left)
-        context.save_for_backward(gaps, distances := gaps.norm(dim=2), chosen)
-        context.shape = right.shape
+    def forward(context: Any, anchors: Tensor, references: Tensor, chosen: Tensor) -> Tensor:
+        """Return the [C, T] distances from each anchor to its C chosen references.
+
+        Args:
+            context: Autograd's store for what `backward` needs.
+            anchors: [T, D] embeddings.
+            references: [R, D] embeddings.
+            chosen: [C, T] indices of references.
+        """
+        differences = references.index_select(0, chosen.flatten()).view(*chosen.shape, anchors.shape[1]).sub_(anchors)
+        distances = differences.norm(dim=2)
+        context.save_for_backward(differences, distances, chosen)
+        context.references_shape = references.shape
         return distances
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        gaps, distances, chosen = context.saved_tensors
-        pulls = gaps * (gradient / distances).where(distances > 0, 0)[..., None]
-        return (
-            -sum(pulls[1:], pulls[0]),
-            pulls.new_zeros(context.shape).index_add_(0, chosen.flatten(), pulls.flatten(0, 1)),
-            None,
-        )
+        """Return the gradients of the anchors and of the references. A distance of 0 contributes none."""
+        differences, distances, chosen = context.saved_tensors
+        pair_gradients = differences * (gradient / distances).where(distances > 0, 0)[..., None]
+        anchor_gradients = -sum(pair_gradients[1:], pair_gradients[0])
+        reference_gradients = pair_gradients.new_zeros(context.references_shape)
+        reference_gradients.index_add_(0, chosen.flatten(), pair_gradients.flatten(0, 1))
+        return anchor_gradients, reference_gradients, None

@@ -75,6 +75,18 @@ def test_a_text_model_runs_as_it_was_published(kind, text_model, tmp_path):
     assert_embeds_as_its_library(model, tmp_path, "--query-prompt", "w11 ", prompt="w11 ")
 
 
+@pytest.mark.parametrize("dense", [False, True])
+def test_a_bag_of_words_runs_as_in_its_library(dense, tmp_path):
+    layers = [modules.BoW(list(WORDS))]
+    if dense:
+        layers.append(modules.Dense(len(WORDS), 6))
+    model = tmp_path / "model"
+    SentenceTransformer(modules=layers).save(str(model), create_model_card=False)
+    assert_embeds_as_its_library(model, tmp_path)
+    mined(tmp_path / "out.csv", "mine", texts(tmp_path), "--model", model)
+    assert dict(TextEncoder(str(model)).settings()["vocabulary"]) == {word: at for at, word in enumerate(WORDS)}
+
+
 def test_a_model_that_asks_for_lower_case_gets_it(text_model, tmp_path):
     model = published(tmp_path / "model", text_model)
     edit_json(model / "tokenizer_config.json", do_lower_case=False)
@@ -129,7 +141,8 @@ def test_models_that_would_give_wrong_vectors_are_refused(text_model, tmp_path):
 
 def test_a_models_own_code_runs_only_if_trusted(text_model, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "cache"))
-    model, mark = shutil.copytree(text_model, tmp_path / "own"), tmp_path / "ran"
+    model = shutil.copytree(text_model, tmp_path / "own")
+    mark = tmp_path / "ran"
     code = f"import transformers\nopen({str(mark)!r}, 'w').close()\nclass Own(transformers.BertModel): pass\n"
     (model / "own.py").write_text(code)
     edit_json(model / "config.json", auto_map={"AutoModel": "own.Own"})
@@ -141,7 +154,8 @@ def test_a_models_own_code_runs_only_if_trusted(text_model, tmp_path, monkeypatc
 
 def test_the_cache_knows_the_precision_and_the_models_settings(text_model, tmp_path):
     model = published(tmp_path / "model", text_model)
-    run, counts = ["mine", texts(tmp_path), "--model", model], []
+    run = ["mine", texts(tmp_path), "--model", model]
+    counts = []
     for options in ([], [], ["--precision", "bf16"], ["--precision", "fp32"]):
         record = mined(tmp_path / "out.csv", *run, *options)[1]
         counts.append(len(list((tmp_path / "hardneg-cache").iterdir())))
@@ -194,7 +208,7 @@ def deep_png(levels):
 
 
 @pytest.mark.parametrize("channels", [1, 3])
-@pytest.mark.parametrize("bits", [8, 10, 12, 16])
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
 def test_a_16_bit_picture_uses_the_range_of_its_data(bits, channels, tmp_path):
     shades = np.random.default_rng(0).integers(256, size=(8, 8, channels))
     (tmp_path / "deep.png").write_bytes(deep_png(shades << (bits - 8)))
@@ -205,7 +219,8 @@ def test_a_16_bit_picture_uses_the_range_of_its_data(bits, channels, tmp_path):
 @pytest.mark.parametrize("damage", ["exif", "checksum", "text", "profile", "jpeg exif", "jpeg profile"])
 def test_sound_pixels_are_read_despite_damaged_metadata(damage, tmp_path):
     pixels = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8)
-    Image.fromarray(pixels).save(file := io.BytesIO(), "jpeg" if damage.startswith("jpeg") else "png")
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "jpeg" if damage.startswith("jpeg") else "png")
     extra = {
         "exif": chunk(b"eXIf", b"no exif at all"),
         "checksum": chunk(b"tEXt", b"a\0b")[:-1] + b"?",
