@@ -1,4 +1,4 @@
-"""What the commands print. Users' text is never read as markup."""
+"""What the commands print: plain lines, a progress bar, and the summaries of epochs and results."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,77 +10,121 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from hardneg.experiments.report import label
 from hardneg.experiments.runs.state import EpochRecord, metrics_of
 
-SHOWN = ("loss", "hardness", "active")
+TRAINING_METRICS = ("loss", "hardness", "active")  # an epoch's line shows those that the objective reports
+LINES_PER_TASK = 20  # where there is no bar, `steps` prints a line at each such fraction of a task
+ALMOST_DONE = 1e-6  # the bar stays this far from its end, at which rich would stop its clock
 
 
 class Display:
-    """Lines on standard output and, on a terminal, a progress bar beneath them."""
+    """Prints lines to standard output and, on a terminal, keeps a progress bar beneath them.
+
+    Text is never read as rich's markup, because it may come from the user's data.
+    """
 
     def __init__(self) -> None:
-        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        columns = (
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
             TaskProgressColumn(),
             TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
         )
-        self.bars = Progress(*columns, console=self.console, transient=True, refresh_per_second=4)
-        self.bars.disable = not self.console.is_interactive
-        self.bar = self.bars.add_task("", total=None)
-        self.stage: str | None = None
-        self.twentieths: dict[str, int] = {}
+        self._bar.disable = not self._console.is_interactive
+        self._task_id = self._bar.add_task("", total=None)
+        self._last_stage: str | None = None
+        self._last_milestones: dict[str, int] = {}
 
     @contextmanager
     def live(self) -> Iterator[Display]:
-        with self.bars:
+        """Show the progress bar within the block, and remove it afterwards. Yields this display."""
+        with self._bar:
             yield self
 
     def say(self, line: str) -> None:
-        self.console.print(line)
+        """Print a line above the progress bar."""
+        self._console.print(line)
 
     def status(self, task: str) -> None:
+        """Show on the bar that a `task` of unknown length is under way."""
         self.progress(task, 0, 1)
 
     def progress(self, task: str, done: int, total: int) -> None:
-        self.bars.update(self.bar, description=task, completed=min(done, total - 1e-6), total=total)
+        """Show on the bar that `done` of the `total` units of a `task` are finished."""
+        self._bar.update(self._task_id, description=task, completed=min(done, total - ALMOST_DONE), total=total)
 
     def steps(self, task: str, done: int, total: int) -> None:
-        """As `progress`, but a log or a pipe gets a line too, at each twentieth."""
+        """Do as `progress` does. A log or a pipe, which has no bar, gets a line at each twentieth of the task."""
         self.progress(task, done, total)
-        if self.bars.disable and done < total and 20 * done // total != self.twentieths.get(task, 0):
-            self.twentieths[task] = 20 * done // total
+        if not self._bar.disable or done >= total:
+            return
+        milestone = LINES_PER_TASK * done // total
+        if milestone != self._last_milestones.get(task, 0):
+            self._last_milestones[task] = milestone
             self.say(f"{task}: {done:,} of {total:,}")
 
     def epoch(self, record: EpochRecord, epochs: int) -> None:
-        if record["stage"] == "random" and self.stage not in (None, "random"):
+        """Print the line of a finished epoch, and any warning about it.
+
+        Args:
+            record: The epoch's entry in the run's history.
+            epochs: How many epochs the run has in all.
+        """
+        was_mining = self._last_stage not in (None, "random")
+        if was_mining and record["stage"] == "random":
             self.say("Validation has stalled while the mined batches are learned by heart, so mining ends here.")
-        metrics, self.stage = record["metrics"], record["stage"]
-        primary, score = next(iter(metrics_of(record, "val").items()))
-        seconds = sum(metrics_of(record, "seconds").values())
-        words = [f"epoch {record['epoch']:>{len(str(epochs))}}/{epochs}", f"{record['stage']:<6}"]
-        words += [f"{name} {metrics[key]:.3f}" for name in SHOWN if (key := f"train/{name}") in metrics]
-        if "train/active" in metrics:
-            words.append(f"batch {metrics['train/batch_size']}")
-        words += [f"val {label(primary)} {score:.3f}", f"{seconds:.1f} s"]
-        if short := metrics.get("mining/rows_without_negatives"):
-            words.append(f"({short:,} rows got no mined negative)")
-        if "mining/recall" in metrics:
-            words.append(f"(index recall {metrics['mining/recall']:.3f})")
-        self.say("  ".join(words))
+        self._last_stage = record["stage"]
+        self.say(_describe_epoch(record, epochs))
         if record["warning"]:
             self.say(f"Warning: {record['warning']}")
 
     def metrics(self, result: dict[str, Any], galleries: dict[str, int], slices: bool = False) -> None:
+        """Print a result's notes, and a line of metrics for each held-out split.
+
+        Args:
+            result: The metrics, as `evaluation.measure` returns them, and perhaps `notes`.
+            galleries: The gallery size of each split that has one.
+            slices: Whether to also print a line for each slice.
+        """
         for note in result.get("notes", ()):
             self.say(note)
         for split, counts in result["queries"].items():
             left_out = f"; {counts['without_a_match']:,} more have no match" if counts["without_a_match"] else ""
             gallery = f"  gallery of {galleries[split]:,}" if split in galleries else ""
-            self.say(f"{split:<4}  {_listed(result[split])}  ({counts['scored']:,} queries{left_out}){gallery}")
-            for column, values in result["slices"][split].items() if slices else ():
-                for value, metrics in values.items():
-                    self.say(f"      {_listed(metrics)}  ({metrics['queries']:,} with {column}={value})")
+            self.say(f"{split:<4}  {_format_metrics(result[split])}  ({counts['scored']:,} queries{left_out}){gallery}")
+            if slices:
+                self._print_slices(result["slices"][split])
+
+    def _print_slices(self, slices: dict[str, dict[str, dict[str, float]]]) -> None:
+        for column, metrics_by_value in slices.items():
+            for value, metrics in metrics_by_value.items():
+                self.say(f"      {_format_metrics(metrics)}  ({metrics['queries']:,} with {column}={value})")
 
 
-def _listed(metrics: dict[str, float]) -> str:
+def _describe_epoch(record: EpochRecord, epochs: int) -> str:
+    metrics = record["metrics"]
+    width = len(str(epochs))
+    fields = [f"epoch {record['epoch']:>{width}}/{epochs}", f"{record['stage']:<6}"]
+    for name in TRAINING_METRICS:
+        if f"train/{name}" in metrics:
+            fields.append(f"{name} {metrics[f'train/{name}']:.3f}")
+    if "train/active" in metrics:  # only then can the batch grow
+        fields.append(f"batch {metrics['train/batch_size']}")
+
+    first_metric, score = next(iter(metrics_of(record, "val").items()))
+    fields.append(f"val {label(first_metric)} {score:.3f}")
+    seconds = sum(metrics_of(record, "seconds").values())
+    fields.append(f"{seconds:.1f} s")
+
+    rows_without_negatives = metrics.get("mining/rows_without_negatives")
+    if rows_without_negatives:
+        fields.append(f"({rows_without_negatives:,} rows got no mined negative)")
+    if "mining/recall" in metrics:
+        fields.append(f"(index recall {metrics['mining/recall']:.3f})")
+    return "  ".join(fields)
+
+
+def _format_metrics(metrics: dict[str, float]) -> str:
     return "  ".join(f"{label(name)} {value:.3f}" for name, value in metrics.items() if name != "queries")

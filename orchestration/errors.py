@@ -1,4 +1,4 @@
-"""Failures that are not the user's input."""
+"""Failures that are not caused by the user's input."""
 
 
 class WorkerError(RuntimeError):
@@ -6,7 +6,12 @@ class WorkerError(RuntimeError):
 
 
 class WorkerLost(WorkerError):
-    """A process died without an error of its own, so another try may succeed."""
+    """A process died without an error of its own, so another try may succeed.
+
+    Args:
+        message: Says which process was lost.
+        cause: The underlying error, as Ray reported it. It is kept as the attribute `cause`.
+    """
 
     def __init__(self, message: str, cause: str) -> None:
         super().__init__(message)

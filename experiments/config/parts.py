@@ -1,4 +1,9 @@
-"""Parts are classes that a recipe names, as `{use: dss, k: 64}` or `{use: my_module:Class}`."""
+"""Finds, checks and builds the parts of a recipe.
+
+A part is a class that a recipe names together with its arguments, as `{use: dss, k: 64}` or `{use: my_module:Class}`.
+There are five kinds of part: inputs, encoder, objective, planner and evaluator. A part needs no schema, because its
+settings are checked against the signature of its class.
+"""
 
 import inspect
 import sys
@@ -10,8 +15,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from hardneg.miners.errors import InputError, choices
 
-Part = dict[str, Any]
+Part = dict[str, Any]  # `use` names the class, and the other keys are its arguments
 
+# Classes are given as import paths, so that a run imports only the libraries that its own parts need.
 BUILT_IN = {
     "inputs": {
         "images": "hardneg.experiments.data.images:Images",
@@ -47,6 +53,7 @@ BUILT_IN = {
         "candidates": "hardneg.experiments.evaluation.candidates:CandidateRanking",
     },
 }
+# The class from which every part of a kind must derive.
 BASES = {
     "inputs": "hardneg.experiments.data.inputs:Inputs",
     "encoder": "torch.nn:Module",
@@ -54,52 +61,87 @@ BASES = {
     "planner": "hardneg.miners:Planner",
     "evaluator": "hardneg.experiments.evaluation:Evaluator",
 }
+_UNKNOWN_KEY = "extra_forbidden"  # pydantic's name for this type of error
 
 
 class SettingError(InputError):
-    """An unknown key, or a value that is wrong whatever the others are."""
+    """An unknown key, or a value that is wrong whatever the other settings are."""
 
 
 def find(kind: str, use: Any) -> type:
-    """The class that `use` names."""
-    path = BUILT_IN[kind].get(str(use), str(use))
-    if not _is_path(path):
+    """Return the class that a part names.
+
+    Args:
+        kind: The kind of part, such as `planner`.
+        use: The name of a built-in part, or `module:Class`.
+
+    Raises:
+        SettingError: If there is no such class, or if it does not derive from the base class of its kind.
+    """
+    built_in = BUILT_IN[kind]
+    path = built_in.get(str(use), str(use))
+    if not _is_import_path(path):
         raise SettingError(
-            f"Unknown {kind}.use {use!r}. {choices(str(use), BUILT_IN[kind])} Your own is written module:Class."
+            f"Unknown {kind}.use {use!r}. {choices(str(use), built_in)} Your own is written module:Class."
         )
-    found = _imported(path) if use in BUILT_IN[kind] else own(path, f"{kind}.use")
-    if not (isinstance(found, type) and issubclass(found, _imported(BASES[kind]))):
+    part_class = _import(path) if use in built_in else own(path, f"{kind}.use")
+    if not (isinstance(part_class, type) and issubclass(part_class, _import(BASES[kind]))):
         raise SettingError(f"{kind}.use: {path} must be a subclass of {BASES[kind].replace(':', '.')}.")
-    return found
+    return part_class
 
 
 def own(path: str, what: str) -> Any:
-    """A user's `module:name`, from the current folder or an installed package."""
-    if not _is_path(path):
+    """Import a user's own class or function, from an installed package or the current folder.
+
+    Args:
+        path: Its place, as `module:name`.
+        what: What an error message calls it, such as `encoder.use`.
+
+    Raises:
+        SettingError: If `path` has another form, or cannot be imported.
+    """
+    if not _is_import_path(path):
         raise SettingError(f"{what} is written module:name, not {path!r}.")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        return _imported(path)
+        return _import(path)
     except (ImportError, AttributeError) as error:
         raise SettingError(f"{what}: cannot import {path}: {error}.") from error
 
 
 def resolve(kind: str, part: Part) -> Part:
-    """Check a part against its class's signature, and write out its defaults."""
-    settings = _settings(kind, part)
-    fields, names = type(settings).model_fields, set(settings.model_fields_set)
-    for name, value in settings:  # a default that YAML would not give back as it is, such as a class, stays unwritten
-        typed = name in fields and fields[name].annotation is not Any
-        if isinstance(value, str | int | float | None) or (typed and isinstance(value, list | tuple | dict)):
-            names.add(name)
-    return {"use": part["use"]} | settings.model_dump(mode="json", by_alias=True, include=names)
+    """Check a part against its class's signature, and return it with its defaults written out.
+
+    A default that YAML would not give back as it is, such as a class, stays unwritten.
+
+    Raises:
+        SettingError: If the class is not found, or a setting is unknown, missing or of the wrong type.
+    """
+    settings = _validate(kind, part)
+    fields = type(settings).model_fields
+    written = set(settings.model_fields_set)
+    for name, value in settings:
+        is_scalar = isinstance(value, str | int | float | None)
+        is_typed = name in fields and fields[name].annotation is not Any
+        if is_scalar or (is_typed and isinstance(value, list | tuple | dict)):
+            written.add(name)
+    return {"use": part["use"]} | settings.model_dump(mode="json", by_alias=True, include=written)
 
 
 def build(kind: str, part: Part) -> Any:
-    settings = _settings(kind, part)
+    """Return a new instance of a part's class, made with the part's settings.
+
+    Raises:
+        InputError: If the settings do not fit the class's signature, or if the class itself refuses them.
+    """
+    settings = _validate(kind, part)
     fields = type(settings).model_fields
-    arguments = {str(fields[name].alias) if name in fields else name: value for name, value in settings}
+    arguments = {}
+    for name, value in settings:
+        # A setting without a field is one that the class takes through **kwargs.
+        argument = str(fields[name].alias) if name in fields else name
+        arguments[argument] = value
     try:
         return find(kind, part["use"])(**arguments)
     except InputError as error:
@@ -107,58 +149,109 @@ def build(kind: str, part: Part) -> Any:
 
 
 def explain(error: ValidationError, known: list[str], section: str = "") -> InputError:
-    """The first complaint, an unknown key if there is one, as one sentence. `known` are the dotted keys."""
-    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-    steps = [step for step in (section, *map(str, problem["loc"])) if step]
-    if problem["type"] == "extra_forbidden":
-        beside = [key for key in known if key.split(".")[:-1] == steps[:-1]]
-        return SettingError(f"Unknown key {'.'.join(steps)}. {choices('.'.join(steps), beside)}")
-    while len(steps) > 1 and ".".join(steps) not in known:  # drop the names of a union's members
-        steps.pop()
-    if problem["type"] == "missing" and len(steps) == len(problem["loc"]) + bool(section):
-        return SettingError(f"{'.'.join(steps)} is required.")
-    return SettingError(f"{'.'.join(steps)}: {problem['msg']}, not {problem['input']!r}.")
+    """Turn pydantic's list of problems into one short error that names the key.
+
+    An unknown key is reported first, because a misspelt key may be the cause of the other problems.
+
+    Args:
+        error: What pydantic raised.
+        known: The dotted keys that exist.
+        section: The dotted key of the settings that were validated, if they are not the top level.
+
+    Returns:
+        The error, for the caller to raise.
+    """
+    problem = min(error.errors(), key=lambda problem: problem["type"] != _UNKNOWN_KEY)
+    path = [name for name in (section, *map(str, problem["loc"])) if name]
+    if problem["type"] == _UNKNOWN_KEY:
+        key = ".".join(path)
+        siblings = [other for other in known if other.split(".")[:-1] == path[:-1]]
+        message = f"Unknown key {key}. {choices(key, siblings)}"
+        if section == "planner":
+            message += _other_planners_hint(path[-1])
+        return SettingError(message)
+
+    while len(path) > 1 and ".".join(path) not in known:  # pydantic appends the names of a union's members
+        path.pop()
+    key = ".".join(path)
+    full_depth = len(problem["loc"]) + (1 if section else 0)
+    if problem["type"] == "missing" and len(path) == full_depth:
+        return SettingError(f"{key} is required.")
+    return SettingError(f"{key}: {problem['msg']}, not {problem['input']!r}.")
 
 
 def with_nones(settings: dict[str, Any], optional: list[str]) -> dict[str, Any]:
-    """The word `none` means no value for the optional keys. For others, such as `augmentation`, it is a choice."""
-    return {key: None if key in optional and str(value).lower() == "none" else value for key, value in settings.items()}
+    """Return `settings` with None in place of the word `none`, in any letter case, for the `optional` keys.
+
+    Other keys keep the word, because for some of them, such as `augmentation`, it is one of the choices.
+    """
+    converted = dict(settings)
+    for key, value in settings.items():
+        if key in optional and str(value).lower() == "none":
+            converted[key] = None
+    return converted
 
 
-def _parameters(found: Any, kind: str) -> list[inspect.Parameter]:
-    if found.__init__ is _imported(BASES[kind]).__init__:
-        return []
+def _other_planners_hint(setting: str) -> str:
+    """Return a sentence to append that names the built-in planners with this setting, or "" if there are none."""
+    owners = []
+    for name in sorted(BUILT_IN["planner"]):
+        parameters = _parameters(find("planner", name), "planner")
+        if any(parameter.name == setting for parameter in parameters):
+            owners.append(f"planner.use={name}")
+    if not owners:
+        return ""
+    return f" planner.{setting} is a setting of {' or '.join(owners)}."
+
+
+def _validate(kind: str, part: Part) -> BaseModel:
+    """Check a part's settings with a pydantic model that is made from its class's signature."""
+    parameters = _parameters(find(kind, part.get("use")), kind)
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    named = [parameter for parameter in parameters if parameter.kind not in variadic]
+    takes_any_key = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+
+    # The prefix keeps the fields' names from clashing with pydantic's own. The alias is the real name.
+    fields: dict[str, Any] = {f"setting_{parameter.name}": _field(parameter) for parameter in named}
+    config = ConfigDict(extra="allow" if takes_any_key else "forbid", arbitrary_types_allowed=True, allow_inf_nan=False)
+
+    given = {key: value for key, value in part.items() if key != "use"}
+    given = with_nones(given, [parameter.name for parameter in named if _is_optional(parameter)])
     try:
-        return list(inspect.signature(found.__init__, eval_str=True).parameters.values())[1:]
-    except NameError:  # an annotation that only a type checker can resolve
-        return list(inspect.signature(found.__init__).parameters.values())[1:]
-
-
-def _is_path(text: str) -> bool:
-    return ":" in text and all(word.isidentifier() for word in text.replace(":", ".", 1).split("."))
-
-
-def _imported(path: str) -> Any:
-    module, _, name = path.partition(":")
-    return getattr(import_module(module), name)
-
-
-def _settings(kind: str, part: Part) -> BaseModel:
-    found = find(kind, part.get("use"))
-    parameters = _parameters(found, kind)
-    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    fields: dict[str, Any] = {
-        f"setting_{p.name}": (  # under a name that cannot clash with pydantic's own
-            Any if p.annotation is p.empty or isinstance(p.annotation, str) else p.annotation,
-            Field(... if p.default is p.empty else p.default, alias=p.name),
-        )
-        for p in named
-    }
-    open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    config = ConfigDict(extra="allow" if open_ended else "forbid", arbitrary_types_allowed=True, allow_inf_nan=False)
-    try:
-        given = {key: value for key, value in part.items() if key != "use"}
-        given = with_nones(given, [p.name for p in named if p.default is None or type(None) in get_args(p.annotation)])
         return create_model("Settings", __config__=config, **fields).model_validate(given)
     except ValidationError as error:
-        raise explain(error, [f"{kind}.{p.name}" for p in named], kind) from error
+        raise explain(error, [f"{kind}.{parameter.name}" for parameter in named], kind) from error
+
+
+def _parameters(part_class: Any, kind: str) -> list[inspect.Parameter]:
+    """Return the parameters of a class's constructor, without `self`."""
+    if part_class.__init__ is _import(BASES[kind]).__init__:
+        return []
+    try:
+        signature = inspect.signature(part_class.__init__, eval_str=True)
+    except NameError:  # an annotation that only a type checker can resolve
+        signature = inspect.signature(part_class.__init__)
+    return list(signature.parameters.values())[1:]
+
+
+def _field(parameter: inspect.Parameter) -> tuple[Any, Any]:
+    """Return the type and the pydantic field that stand for a constructor's parameter."""
+    is_untyped = parameter.annotation is parameter.empty or isinstance(parameter.annotation, str)
+    annotation = Any if is_untyped else parameter.annotation
+    default = ... if parameter.default is parameter.empty else parameter.default  # `...` means required
+    return annotation, Field(default, alias=parameter.name)
+
+
+def _is_optional(parameter: inspect.Parameter) -> bool:
+    return parameter.default is None or type(None) in get_args(parameter.annotation)
+
+
+def _is_import_path(text: str) -> bool:
+    """Return True if `text` has the form `package.module:name`."""
+    names = text.replace(":", ".", 1).split(".")
+    return ":" in text and all(name.isidentifier() for name in names)
+
+
+def _import(path: str) -> Any:
+    module, _, name = path.partition(":")
+    return getattr(import_module(module), name)

@@ -1,4 +1,7 @@
-"""Where a query's matches rank. Ties count against the model, so a collapsed one scores at the bottom."""
+"""Finds where a query's matches rank in a gallery.
+
+Ties count against the model, so one that gives every item the same embedding scores at the bottom.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,112 +13,196 @@ from hardneg.experiments.data.dataset import Dataset
 from hardneg.miners import POSITIVE, Embeddings, Index, sample_positives
 from hardneg.miners.search.vectors import BLOCK
 
-SHORTLIST, LARGE = 32, 4096  # a larger gallery is first searched for each query's best few
+LARGE = 4096  # a gallery with more items is first searched for a shortlist of each query's best items
+SHORTLIST = 32  # the length of that list
+SAMPLED_MATCHES = 8  # for each query, to put a floor under its best match's score
+TIE_TOLERANCE = 1e-12  # float64 scores of vectors of unit length count as tied if they are this close
+
+QUERIES_PER_CHECK = 16  # few, because the first queries usually show that ranking is possible
+QUERIES_PER_SEARCH = 8192
+MIN_QUERIES_PER_BLOCK = 16
 
 
 class Ranker:
-    """Ranks within one split. With one view, a query's copies are neither matches nor wrong."""
+    """Ranks gallery items for queries, within one split.
+
+    A match is an item that `Relations` calls a positive of the query, and any other item is wrong. With one view, the
+    query itself and its copies are neither. In every method, `queries` and `gallery` are [Q] and [G] arrays of row
+    numbers within the split, and `embeddings` has a vector for each of the split's rows.
+
+    Args:
+        rows: The split.
+        match_within: An item within this many metres of the query is a match.
+    """
 
     def __init__(self, rows: Dataset, match_within: float) -> None:
-        self.relations, self.one_view = rows.relations(positive_within=match_within), rows.references is None
-        self.content = rows.views[-1].content
-        self.some_matches = sample_positives(self.relations, 8, np.random.default_rng(0))
+        self._relations = rows.relations(positive_within=match_within)
+        self._one_view = rows.references is None
+        self._content = rows.views[-1].content  # a hash of each row's gallery item, which copies share
+        self._sampled_matches = sample_positives(self._relations, SAMPLED_MATCHES, np.random.default_rng(0))
 
     def can_rank(self, queries: np.ndarray, gallery: np.ndarray) -> bool:
-        """Whether some query has both a match and a wrong item to put below it."""
-        for block in np.array_split(queries[:, None], 1 + len(queries) // 16):
-            match = self._matches(block, gallery)
-            if (match.any(axis=1) & (~match & ~self._copies(block, gallery)).any(axis=1)).any():
+        """Return True if some query has both a match and a wrong item in the gallery."""
+        for block in np.array_split(queries[:, None], 1 + len(queries) // QUERIES_PER_CHECK):
+            is_match = self._is_match(block, gallery)
+            is_wrong = ~is_match & ~self._is_copy(block, gallery)
+            if (is_match.any(axis=1) & is_wrong.any(axis=1)).any():
                 return True
         return False
 
-    def ranks(self, table: Embeddings, queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
-        """1 + the wrong items that score at least as high as each query's best match, or 0 if it has none."""
-        found = np.zeros(len(queries), np.int64)
+    def ranks(self, embeddings: Embeddings, queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
+        """Return the [Q] ranks of the queries' best matches, with 0 for a query that has no match.
+
+        A rank is 1 plus the number of wrong items that score at least as high as the best match. Copies of that match
+        do not count as wrong.
+        """
         if len(gallery) > LARGE:
-            found = self._ranks_near_the_top(table, queries, gallery)
-        rest = np.flatnonzero(found == 0)
-        known = self._known_matches(queries[rest], gallery)
-        for block, scores, tie in _score_blocks(table, queries[rest], gallery):
+            ranks = self._ranks_from_shortlists(embeddings, queries, gallery)
+        else:
+            ranks = np.zeros(len(queries), np.int64)
+        unsettled = np.flatnonzero(ranks == 0)
+        ranks[unsettled] = self._ranks_from_all_scores(embeddings, queries[unsettled], gallery)
+        return ranks
+
+    def average_precisions(self, embeddings: Embeddings, queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
+        """Return the [Q] average precisions, by University-1652's trapezoidal rule. Each query must have a match."""
+        precisions = []
+        for block, scores, tolerances in _score_blocks(embeddings, queries, gallery):
+            for query, query_scores, tolerance in zip(queries[block], scores, tolerances, strict=True):
+                is_match = self._is_match(query, gallery)
+                is_wrong = ~is_match & ~self._is_copy(query, gallery)
+                precisions.append(_average_precision(query_scores[is_match], query_scores[is_wrong], tolerance))
+        return np.array(precisions)
+
+    def _ranks_from_shortlists(self, embeddings: Embeddings, queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
+        """Return the ranks that a search for each query's best few items settles, and 0 for the other queries."""
+        index = Index(embeddings.references[gallery], embeddings.metric, allow_zeros=True)
+        max_norm = comparable(embeddings.references[gallery], embeddings).norm(dim=1).max()
+        settled_ranks = []
+        for block in np.array_split(queries, 1 + len(queries) // QUERIES_PER_SEARCH):
+            found = index.search(embeddings.queries[block], SHORTLIST)
+            scores, positions, _ = (tensor.cpu().numpy() for tensor in found)
+            if embeddings.metric == "euclidean":
+                scores = -(scores**2) / 2  # the scale of `_score_blocks`, for which the tolerances are made
+            tolerances = _tie_tolerances(comparable(embeddings.queries[block], embeddings), max_norm)
+            pair_queries = np.repeat(np.arange(len(block)), SHORTLIST)
+            pair_items = gallery[positions.ravel()]
+            ranks, best_scores = self._rank_among_pairs(block, pair_queries, pair_items, scores.ravel(), tolerances)
+            # If the list ends clearly below the best match, no item beyond it can change the rank.
+            is_settled = scores[:, -1] < best_scores - 2 * tolerances
+            settled_ranks.append(np.where(is_settled, ranks, 0))
+        return np.concatenate(settled_ranks)
+
+    def _ranks_from_all_scores(self, embeddings: Embeddings, queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
+        """Return the ranks by scoring every gallery item for every query."""
+        ranks = np.zeros(len(queries), np.int64)
+        known_matches = self._known_matches(queries, gallery)
+        for block, scores, tolerances in _score_blocks(embeddings, queries, gallery):
             # Nothing below a known match can matter, so few pairs need their relation looked up.
-            floor = np.where(known[block] >= 0, np.take_along_axis(scores, known[block], 1), -np.inf).max(axis=1)
-            at, column = np.divmod(np.flatnonzero(scores >= (floor - tie)[:, None]), len(gallery))
-            found[rest[block]] = self._counted(queries[rest[block]], at, gallery[column], scores[at, column], tie)[0]
-        return found
+            known = known_matches[block]
+            floors = np.where(known >= 0, np.take_along_axis(scores, known, 1), -np.inf).max(axis=1)
+            reaches_floor = scores >= (floors - tolerances)[:, None]
+            pair_queries, positions = np.divmod(np.flatnonzero(reaches_floor), len(gallery))
+            ranks[block], _ = self._rank_among_pairs(
+                queries[block], pair_queries, gallery[positions], scores[pair_queries, positions], tolerances
+            )
+        return ranks
 
-    def _ranks_near_the_top(self, table: Embeddings, queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
-        """The ranks that a search for the best few settles, and 0 for the other queries."""
-        search = Index(table.references[gallery], table.metric, allow_zeros=True).search
-        right, found = comparable(table.references[gallery], table), []
-        reach = right.norm(dim=1).max()
-        for block in np.array_split(queries, 1 + len(queries) // 8192):
-            scores, columns, _ = (part.cpu().numpy() for part in search(table.queries[block], SHORTLIST))
-            scores = -(scores**2) / 2 if table.metric == "euclidean" else scores
-            at, tie = np.repeat(np.arange(len(block)), SHORTLIST), _ties(comparable(table.queries[block], table), reach)
-            ranks, best = self._counted(block, at, gallery[columns.ravel()], scores.ravel(), tie)
-            found.append(np.where(scores[:, -1] < best - 2 * tie, ranks, 0))
-        return np.concatenate(found)
-
-    def _counted(
-        self, queries: np.ndarray, at: np.ndarray, item: np.ndarray, score: np.ndarray, tie: np.ndarray
+    def _rank_among_pairs(
+        self,
+        queries: np.ndarray,
+        pair_queries: np.ndarray,
+        pair_items: np.ndarray,
+        pair_scores: np.ndarray,
+        tolerances: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each query's rank and its best match's score, among the pairs of `queries[at]` and `item`."""
-        match = self._matches(query := queries[at], item)
-        best, answer = np.full(len(queries), -np.inf), np.zeros(len(queries), np.int64)
-        np.maximum.at(best, at[match], score[match])
-        is_best = match & (score == best[at])
-        answer[at[is_best]] = self.content[item[is_best]]
-        wrong = ~match & ~self._copies(query, item) & (self.content[item] != answer[at])
-        above = np.bincount(at[wrong & (score >= (best - tie)[at])], minlength=len(queries))
-        return np.where(np.isfinite(best), 1 + above, 0), best
+        """Rank each query's best match among some scored pairs of a query and a gallery item.
 
-    def average_precisions(self, table: Embeddings, queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
-        """University-1652's trapezoidal AP, for queries that have a match."""
-        found = []
-        for block, scores, ties in _score_blocks(table, queries, gallery):
-            for query, row, tie in zip(queries[block], scores, ties, strict=True):
-                match = self._matches(query, gallery)
-                wrong, true = np.sort(row[~match & ~self._copies(query, gallery)]), np.sort(row[match])[::-1]
-                hits = np.arange(1, len(true) + 1)
-                rank = hits + len(wrong) - np.searchsorted(wrong, true - tie)
-                found.append((hits / rank + np.where(rank > 1, (hits - 1) / np.maximum(rank - 1, 1), 1)).mean() / 2)
-        return np.array(found)
+        Args:
+            queries: The [Q] rows of the queries.
+            pair_queries: For each of P pairs, its query's position in `queries`.
+            pair_items: For each pair, its item's row.
+            pair_scores: For each pair, its score.
+            tolerances: For each query, the gap within which its scores are tied.
 
-    def _copies(self, query: np.ndarray, item: np.ndarray) -> np.ndarray:
-        return (self.content[query] == self.content[item]) & self.one_view
+        Returns:
+            The [Q] ranks and the [Q] scores of the best matches. They are 0 and -inf where no pair is a match.
+        """
+        query_rows = queries[pair_queries]
+        is_match = self._is_match(query_rows, pair_items)
+        best_scores = np.full(len(queries), -np.inf)
+        np.maximum.at(best_scores, pair_queries[is_match], pair_scores[is_match])
 
-    def _matches(self, query: np.ndarray, item: np.ndarray) -> np.ndarray:
-        return (self.relations.between(query, item) == POSITIVE) & ~self._copies(query, item)
+        # A copy of the best match always ties with it, which no model can help.
+        is_best = is_match & (pair_scores == best_scores[pair_queries])
+        best_content = np.zeros(len(queries), np.int64)
+        best_content[pair_queries[is_best]] = self._content[pair_items[is_best]]
+        differs_from_best = self._content[pair_items] != best_content[pair_queries]
+
+        is_wrong = ~is_match & ~self._is_copy(query_rows, pair_items) & differs_from_best
+        is_as_high = pair_scores >= (best_scores - tolerances)[pair_queries]
+        wrong_counts = np.bincount(pair_queries[is_wrong & is_as_high], minlength=len(queries))
+        return np.where(np.isfinite(best_scores), 1 + wrong_counts, 0), best_scores
+
+    def _is_copy(self, queries: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Return whether each item is the query itself or a copy of it, which it never is with two views."""
+        return (self._content[queries] == self._content[items]) & self._one_view
+
+    def _is_match(self, queries: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Return whether each item is a match of its query. The two arrays of rows are broadcast together."""
+        return (self._relations.between(queries, items) == POSITIVE) & ~self._is_copy(queries, items)
 
     def _known_matches(self, queries: np.ndarray, gallery: np.ndarray) -> np.ndarray:
-        """The gallery positions of a few matches of each query, or -1."""
-        place = np.full(len(self.content) + 1, -1)
-        place[gallery] = np.arange(len(gallery))
-        others = self.some_matches[queries]
-        known = np.where(self._copies(queries[:, None], others), -1, place[others])
-        if self.one_view:
-            return known
-        by_content = dict(zip(self.content[gallery].tolist(), range(len(gallery)), strict=True))
-        return np.column_stack([known, [by_content.get(key, -1) for key in self.content[queries].tolist()]])
+        """Return the gallery positions of a few matches of each query, padded with -1."""
+        position_of_row = np.full(len(self._content) + 1, -1)  # the spare entry maps the padding, row -1, to -1
+        position_of_row[gallery] = np.arange(len(gallery))
+        sampled = self._sampled_matches[queries]
+        positions = np.where(self._is_copy(queries[:, None], sampled), -1, position_of_row[sampled])
+        if self._one_view:
+            return positions
+        # The query's own reference is a match too, but the gallery may hold another row's copy of it.
+        position_of_content = dict(zip(self._content[gallery].tolist(), range(len(gallery)), strict=True))
+        own_references = [position_of_content.get(content, -1) for content in self._content[queries].tolist()]
+        return np.column_stack([positions, own_references])
+
+
+def comparable(vectors: Any, embeddings: Embeddings) -> torch.Tensor:
+    """Return [..., D] `vectors` in float64, and of unit length if the metric of `embeddings` is the cosine."""
+    vectors = torch.as_tensor(vectors).double()
+    if embeddings.metric == "cosine":
+        return torch.nn.functional.normalize(vectors, dim=-1)
+    return vectors
 
 
 def _score_blocks(
-    table: Embeddings, queries: np.ndarray, gallery: np.ndarray
+    embeddings: Embeddings, queries: np.ndarray, gallery: np.ndarray
 ) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-    """Blocks of float64 scores, each with the gap below which a query's scores count as tied."""
-    left, right = comparable(table.queries[queries], table), comparable(table.references[gallery], table)
-    reach = right.norm(dim=1).max()
-    bias = right.square().sum(1) * (-0.5 if table.metric == "euclidean" else 0)
-    ties, step = _ties(left, reach), max(16, BLOCK // len(gallery))
-    for block in (slice(start, start + step) for start in range(0, len(queries), step)):
-        yield block, torch.addmm(bias, left[block], right.T).cpu().numpy(), ties[block]
+    """Yield slices of `queries`, each with its [B, G] float64 scores and its [B] tie tolerances."""
+    query_vectors = comparable(embeddings.queries[queries], embeddings)
+    gallery_vectors = comparable(embeddings.references[gallery], embeddings)
+    tolerances = _tie_tolerances(query_vectors, gallery_vectors.norm(dim=1).max())
+    # For one query q, the score q·g - |g|²/2 orders the items g as their distances do.
+    norm_weight = -0.5 if embeddings.metric == "euclidean" else 0
+    bias = gallery_vectors.square().sum(1) * norm_weight
+
+    block_size = max(MIN_QUERIES_PER_BLOCK, BLOCK // len(gallery))
+    for start in range(0, len(queries), block_size):
+        block = slice(start, start + block_size)
+        scores = torch.addmm(bias, query_vectors[block], gallery_vectors.T)
+        yield block, scores.cpu().numpy(), tolerances[block]
 
 
-def _ties(queries: torch.Tensor, reach: torch.Tensor) -> np.ndarray:
-    return (1e-12 * reach * (reach + queries.norm(dim=1))).cpu().numpy()
+def _tie_tolerances(query_vectors: torch.Tensor, max_gallery_norm: torch.Tensor) -> np.ndarray:
+    """Return the gap within which each query's scores count as tied. Rounding errors grow with the vectors' norms."""
+    return (TIE_TOLERANCE * max_gallery_norm * (max_gallery_norm + query_vectors.norm(dim=1))).cpu().numpy()
 
 
-def comparable(vectors: Any, table: Embeddings) -> torch.Tensor:
-    """In float64, and of unit length if the metric is the cosine."""
-    vectors = torch.as_tensor(vectors).double()
-    return torch.nn.functional.normalize(vectors, dim=-1) if table.metric == "cosine" else vectors
+def _average_precision(match_scores: np.ndarray, wrong_scores: np.ndarray, tolerance: float) -> float:
+    """Return one query's AP: the mean, over its matches, of the precisions just before and at each of them."""
+    best_first = np.sort(match_scores)[::-1]
+    wrong_above = len(wrong_scores) - np.searchsorted(np.sort(wrong_scores), best_first - tolerance)
+    hits = np.arange(1, len(best_first) + 1)
+    ranks = hits + wrong_above
+    precision_at = hits / ranks
+    precision_before = np.where(ranks > 1, (hits - 1) / np.maximum(ranks - 1, 1), 1)
+    return (precision_at + precision_before).mean() / 2

@@ -18,20 +18,34 @@ from hardneg.experiments.io.storage import Storage
 from hardneg.miners import InputError
 
 FORMAT = 2  # of run.json, recipe.yaml and the Parquet tables
-RESULT_FORMAT = 1
-RECORD, RECIPE, SPLITS = "run.json", "recipe.yaml", "splits.parquet"
+RESULT_FORMAT = 1  # of result.json
+
+RECORD = "run.json"
+RECIPE = "recipe.yaml"
+SPLITS = "splits.parquet"
 VERDICTS = "verdicts.parquet"
+CHECKPOINTS = "checkpoints"
+WEIGHTS = "weights.safetensors"
+REPORT = "report.html"
+RESULT = "result.json"
 STOP = "stopped"  # an empty file, by which a sweep ends a trial early
-CHECKPOINTS, WEIGHTS, REPORT, RESULT = "checkpoints", "weights.safetensors", "report.html", "result.json"
 
 
 @dataclass(frozen=True)
 class Run:
+    """Reads and writes the files that describe a run. `runs.checkpoints` does so for its weights.
+
+    A method that reads a file raises `InputError` if the file is missing, damaged or of a newer format.
+
+    Attributes:
+        storage: The folder, on a disk or at a URI. It need not exist yet.
+    """
+
     storage: Storage
 
     @classmethod
     def open(cls, location: str) -> Run:
-        """A run that must exist."""
+        """Return the run at a path or URI, or raise `InputError` if none has been started there."""
         run = cls(Storage(location))
         if not run.started:
             raise InputError(f"{run} is not a run's folder: it has no {RECORD}.")
@@ -42,17 +56,21 @@ class Run:
 
     @property
     def started(self) -> bool:
+        """Whether a run has claimed the folder, by writing `run.json`."""
         return RECORD in self.storage.names()
 
     @property
     def finished(self) -> bool:
+        """Whether the run has its `result.json`, which is written last."""
         return RESULT in self.storage.names()
 
     @property
     def stopped(self) -> bool:
+        """Whether a sweep has asked this run to end early."""
         return STOP in self.storage.names()
 
     def refuse_to_overwrite(self) -> None:
+        """Raise `InputError` if the folder is not a run's, but holds files that a run would replace."""
         taken = {RECIPE, SPLITS, VERDICTS, CHECKPOINTS, WEIGHTS, REPORT, RESULT} & set(self.storage.names())
         if taken and not self.started:
             raise InputError(f"{self} is no run, but holds {', '.join(sorted(taken))}. Choose another --out.")
@@ -60,7 +78,13 @@ class Run:
             read_json(self.storage, RECORD, FORMAT)  # refuses another program's run.json
 
     def start(self, data: Dataset, digest: str, verdicts: pd.DataFrame | None) -> None:
-        """Write what a resume is checked against. The record goes first, to claim the folder."""
+        """Write the files against which a resume is checked. `run.json` goes first, to claim the folder.
+
+        Args:
+            data: The run's rows, with their `split` column.
+            digest: The hash of the data, from `Dataset.digest`.
+            verdicts: The settled verdicts, if the recipe has any.
+        """
         rows = data.manifest.table.filter(["id", "label", "split"]).assign(content=data.queries.content)
         record = {"format": FORMAT, "id": uuid4().hex, "hardneg": __version__, "data_hash": digest}
         self.storage.write(RECORD, to_json(record))
@@ -69,21 +93,25 @@ class Run:
             self.storage.write(VERDICTS, verdicts.to_parquet(index=False))
 
     def write_recipe(self, recipe: Recipe) -> None:
+        """Store every setting of the `recipe`, in place of any stored before."""
         self.storage.write(RECIPE, to_yaml(recipe).encode())
 
     @property
     def resumable(self) -> bool:
-        """Whether it has started, and has its recipe."""
+        """Whether the run has started, and has stored its recipe."""
         return {RECORD, RECIPE} <= set(self.storage.names())
 
     @property
     def record(self) -> dict[str, Any]:
+        """The content of `run.json`: the `format`, the run's `id`, the version of `hardneg` and the `data_hash`."""
         return read_json(self.storage, RECORD, FORMAT)
 
     def result(self) -> dict[str, Any]:
+        """Return the content of `result.json`: the metrics of a finished run."""
         return read_json(self.storage, RESULT, RESULT_FORMAT)
 
     def recipe(self) -> Recipe:
+        """Return the stored recipe. One of an older format gets the settings that keep its behaviour."""
         stored_format = self.record["format"]
         settings = parse_yaml(self.storage.read(RECIPE), f"{self}/{RECIPE}")
         if not isinstance(settings, dict):
@@ -91,14 +119,16 @@ class Run:
         return Recipe.resolve(migrations.recipe(settings, stored_format))
 
     def splits(self) -> pd.DataFrame:
-        """Each row's id, label and split, and a hash of its query."""
-        return self._table(SPLITS)
+        """Return each row's `id`, `split` and any `label`, and a hash of its query under `content`."""
+        return self._read_table(SPLITS)
 
     def verdicts(self) -> pd.DataFrame | None:
-        """The settled verdicts as they stood when the run began."""
-        return self._table(VERDICTS) if VERDICTS in self.storage.names() else None
+        """Return the settled verdicts as they stood when the run began, or None if it had none."""
+        if VERDICTS not in self.storage.names():
+            return None
+        return self._read_table(VERDICTS)
 
-    def _table(self, name: str) -> pd.DataFrame:
+    def _read_table(self, name: str) -> pd.DataFrame:
         try:
             return pd.read_parquet(io.BytesIO(self.storage.read(name)))
         except (ArrowException, OSError) as error:

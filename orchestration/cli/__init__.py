@@ -1,4 +1,9 @@
-"""The command line. Each command imports what it needs, so that `--help` answers at once."""
+"""The `hardneg` command line.
+
+Each command imports what it needs inside its body, so that `--help` answers at once. A command's docstring is its
+`--help` text, and each parameter's `help` says what it means. `--verbose` acts through its callback, which is why no
+command reads it.
+"""
 
 import shlex
 import signal
@@ -21,15 +26,16 @@ from hardneg.orchestration.cli.common import (
     QueryPrompt,
     TrustRemoteCode,
     Verbose,
-    columns,
     command,
-    errors,
+    exit_on_error,
     given,
+    parse_columns,
     with_columns,
 )
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
+# These names are written out, because the modules that find them are slow to import.
 RECIPES = "earth, glyphs, images, text, sample4geo, minkloc3d, lvs, avsd, lap, semi-hard"
 SWEEPS = "earth-dss, glyphs-margin, minkloc3d-radii, lvs-thresholds, lap-noise"
 
@@ -42,7 +48,7 @@ RecipeName = Annotated[str, Argument(help=f"A YAML file, or one of: {RECIPES}.")
 def hardneg(
     version: Annotated[bool, Option("--version", help="Print the version.")] = False, verbose: Verbose = False
 ) -> None:
-    """Hard-negative mining for embedding models. Start with: hardneg train earth"""
+    """Hard-negative mining for embedding models. Start with: hardneg train earth"""  # noqa: D415 (a full stop would be copied)
     if version:
         print(f"hardneg {__version__}")
 
@@ -80,7 +86,9 @@ def sweep(
         from hardneg.experiments.studies.sweep import Sweep
         from hardneg.orchestration.commands.sweep import run_sweep
 
-        settings = with_columns(overrides, column) + ([f"workers={workers}"] if workers else [])
+        settings = with_columns(overrides, column)
+        if workers:
+            settings.append(f"workers={workers}")
         run_sweep(Sweep.parse(sweep, settings), out, display)
 
 
@@ -128,9 +136,10 @@ def evaluate(
         from hardneg.experiments.inference import scoring, trained
         from hardneg.experiments.io.json_files import to_json
 
-        data = given(manifest=manifest, labels=labels, na_labels=na_labels, input_format=input_format)
+        data_settings = given(manifest=manifest, labels=labels, na_labels=na_labels, input_format=input_format)
+        data_settings["columns"] = parse_columns(column)
         choice = trained.ModelChoice(run, precision=precision)
-        result = scoring.evaluate(choice, data | {"columns": columns(column)}, display.progress)
+        result = scoring.evaluate(choice, data_settings, display.progress)
     if as_json:
         print(to_json(result).decode(), end="")
     else:
@@ -157,8 +166,8 @@ def embed(
         from hardneg.experiments.io import storage
 
         choice = trained.ModelChoice(model, query_prompt, document_prompt, precision, bool(trust_remote_code))
-        data = given(manifest=manifest, columns=columns(column), input_format=input_format)
-        record = vector_folder.embed(choice, data, storage.Storage(out), overwrite, display.progress)
+        data_settings = given(manifest=manifest, columns=parse_columns(column), input_format=input_format)
+        record = vector_folder.embed(choice, data_settings, storage.Storage(out), overwrite, display.progress)
         display.say(f"Wrote {len(record['ids']):,} rows to {' and '.join(record['files'])} in {out}")
         if record["empty_cells"]:
             display.say(f"{record['empty_cells']:,} cells are empty, and their vectors are zeros.")
@@ -189,12 +198,13 @@ def distractors(
         part = {"use": "candidates", "other_mixes": False}
         part |= given(near=near, popular=popular, random=random, words=words, seed=seed)
         display.status("drawing the lists")
-        data = recipe.DataSettings(
+        data_settings = recipe.DataSettings(
             manifest=manifest,
-            columns=columns(column),
+            columns=parse_columns(column),
             **given(labels=labels, na_labels=na_labels, input_format=input_format),
         )
-        counts = dialog_lists.write_lists(data, parts.build("evaluator", part), storage.Storage(out), overwrite)
+        candidates = parts.build("evaluator", part)
+        counts = dialog_lists.write_lists(data_settings, candidates, storage.Storage(out), overwrite)
         for split, count in counts.items():
             display.say(f"Wrote lists for {count:,} questions to {out}/{split}.json")
 
@@ -226,12 +236,13 @@ def import_(
 @app.command()
 def ui(port: Annotated[int, Option(min=1, max=65535, help="On 127.0.0.1.")] = 5000, verbose: Verbose = False) -> None:
     """Open MLflow on the runs that were tracked here."""
-    with errors():
+    with exit_on_error():
         from hardneg.orchestration.tracking.store import TrackingStore
 
         TrackingStore.from_environment().serve(port)
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up as Ctrl-C does
+    """Run the command that the program's arguments name. This is the entry point of `hardneg`."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that SIGTERM cleans up as Ctrl-C does
     app(prog_name="hardneg")

@@ -1,4 +1,4 @@
-"""What the commands share: options, and how a mistake ends."""
+"""What the commands share: their common options, and how an error becomes a message and an exit status."""
 
 import logging
 import sys
@@ -12,14 +12,19 @@ from typer import Option
 if TYPE_CHECKING:
     from hardneg.orchestration.display import Display
 
+EXIT_CRASH = 1
+EXIT_BAD_INPUT = 2
+EXIT_INTERRUPTED = 130  # what a shell reports after Ctrl-C
+
 
 def _log_to_stderr(verbose: bool) -> bool:
-    """Sends hardneg's own log to standard error. Other libraries' logs stay as they are."""
+    """Send hardneg's own log to standard error. Other libraries' logs stay as they are."""
     if verbose:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s"))
         logger = logging.getLogger("hardneg")
         logger.setLevel(logging.DEBUG)
-        logger.handlers = [handler := logging.StreamHandler()]
-        handler.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s"))
+        logger.handlers = [handler]
         logger.propagate = False
     return verbose
 
@@ -56,7 +61,8 @@ PlainManifest = Annotated[
 
 @contextmanager
 def command() -> Iterator[Display]:
-    with errors():
+    """Yield the display for a command's body, and end the command as `exit_on_error` does if the body fails."""
+    with exit_on_error():
         from hardneg.orchestration.display import Display
 
         with Display().live() as display:
@@ -64,36 +70,53 @@ def command() -> Iterator[Display]:
 
 
 @contextmanager
-def errors() -> Iterator[None]:
+def exit_on_error() -> Iterator[None]:
+    """Turn bad input, a failed worker or Ctrl-C into one message on standard error, and its exit status.
+
+    Any other exception is a fault in the program, and keeps its traceback.
+    """
     from hardneg.miners.errors import InputError
     from hardneg.orchestration.errors import WorkerError
 
     try:
         yield
     except InputError as error:
-        stop(f"Error: {error}", 2)
+        stop(f"Error: {error}", EXIT_BAD_INPUT)
     except WorkerError as error:
-        stop("\n".join([str(error), *getattr(error, "__notes__", ())]), 1)
+        stop("\n".join([str(error), *_notes(error)]), EXIT_CRASH)
     except KeyboardInterrupt as error:
-        stop(" ".join(["Stopped.", *getattr(error, "__notes__", ())]), 130)
+        stop(" ".join(["Stopped.", *_notes(error)]), EXIT_INTERRUPTED)
 
 
 def stop(message: str, status: int) -> NoReturn:
+    """Print `message` to standard error, and end the command with this exit `status`."""
     print(message, file=sys.stderr)
     raise typer.Exit(status)
 
 
 def given(**settings: Any) -> dict[str, Any]:
-    """Those of the `settings` that the user gave."""
+    """Return those of the `settings` that the user gave. An option that was left out is None."""
     return {name: value for name, value in settings.items() if value is not None}
 
 
 def with_columns(overrides: list[str] | None, pairs: list[str] | None) -> list[str]:
-    return [*(overrides or []), *(f"data.columns.{ours}={theirs!r}" for ours, theirs in columns(pairs).items())]
+    """Return the `key=value` `overrides`, followed by one for each of the `pairs` that `--column` gave."""
+    # The quotes of !r keep a column's name as text, even if it looks like a number or a YAML list.
+    column_overrides = [f"data.columns.{ours}={theirs!r}" for ours, theirs in parse_columns(pairs).items()]
+    return [*(overrides or []), *column_overrides]
 
 
-def columns(pairs: list[str] | None) -> dict[str, str]:
+def parse_columns(pairs: list[str] | None) -> dict[str, str]:
+    """Return the user's name for each column, from the `OURS=YOURS` `pairs`. A malformed pair ends the command."""
+    columns = {}
     for pair in pairs or []:
-        if "=" not in pair:
-            stop(f"Error: --column is written OURS=YOURS, as in query=question, not {pair!r}.", 2)
-    return dict(pair.split("=", 1) for pair in pairs or [])
+        ours, equals, theirs = pair.partition("=")
+        if not equals:
+            stop(f"Error: --column is written OURS=YOURS, as in query=question, not {pair!r}.", EXIT_BAD_INPUT)
+        columns[ours] = theirs
+    return columns
+
+
+def _notes(error: BaseException) -> list[str]:
+    """Return what was attached to an exception with `add_note`."""
+    return getattr(error, "__notes__", [])

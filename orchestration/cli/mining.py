@@ -1,12 +1,13 @@
-"""The commands `mine` and `audit`."""
+"""The commands `mine` and `audit`. A command's docstring is its `--help` text."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from hardneg.orchestration.cli.common import (
+    EXIT_BAD_INPUT,
     Columns,
     DocumentPrompt,
     Labels,
@@ -16,14 +17,18 @@ from hardneg.orchestration.cli.common import (
     QueryPrompt,
     TrustRemoteCode,
     Verbose,
-    columns,
     command,
+    given,
+    parse_columns,
     stop,
 )
 
 audit = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Review mined pairs for false negatives.")
 
 FORMATS = "triplet, n-tuple, labeled-pair, labeled-list, flag-embedding"
+# The other parameters of `mine` are passed on by name, as fields of `MiningSettings`.
+NOT_MINING_SETTINGS = ("manifest", "out", "column", "workers", "overwrite", "verbose")
+
 Folder = Annotated[str, Argument(metavar="DIR", help="The audit's folder.")]
 
 
@@ -75,17 +80,17 @@ def mine(
     verbose: Verbose = False,
 ) -> None:
     """Find hard negatives for each row of a table, for any trainer."""
-    own = ("manifest", "out", "column", "workers", "overwrite", "verbose")
-    given: dict[str, Any] = {name: v for name, v in context.params.items() if v is not None and name not in own}
+    options = {name: value for name, value in given(**context.params).items() if name not in NOT_MINING_SETTINGS}
     with command() as display:
         from hardneg.experiments.mining import record
         from hardneg.experiments.mining.settings import MiningSettings
         from hardneg.orchestration.commands.mine import run_mining
 
         if not manifest.endswith(record.SUFFIX):
-            run_mining(MiningSettings.parse(manifest, columns(column), given), out, workers, overwrite, display)
-        elif given or column:
-            stop("Error: A record holds all its settings. Give only --out, and --workers if you like.", 2)
+            settings = MiningSettings.parse(manifest, parse_columns(column), options)
+            run_mining(settings, out, workers, overwrite, display)
+        elif options or column:
+            stop("Error: A record holds all its settings. Give only --out, and --workers if you like.", EXIT_BAD_INPUT)
         else:
             run_mining(record.MiningRecord.read(manifest), out, workers, overwrite, display)
 
