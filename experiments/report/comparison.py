@@ -6,48 +6,60 @@ import numpy as np
 
 from hardneg.experiments.report import label, page
 from hardneg.experiments.report.charts import Axis, Chart, Point
-from hardneg.experiments.studies.comparison import BUDGETS, Comparison, History, spent
-from hardneg.experiments.studies.ranking import described
+from hardneg.experiments.studies.comparison import ALL_ROWS, BUDGETS, Comparison, Histories, History, spent
+from hardneg.experiments.studies.ranking import format_settings
 from hardneg.experiments.studies.state import StudyState
 
+MOST_OFFSET = 0.25  # from a budget's tick, by which the variants' error bars stand apart
 
-def render(comparison: Comparison, ledger: StudyState, histories: dict[str, dict[int, History]], result: Any) -> bytes:
-    def curve(runs: dict[int, History], budget: str) -> list[Point]:
-        costs = np.mean([spent(history, budget) for history in runs.values()], axis=0)
-        scores = np.mean([[r["metrics"][f"val/{ledger.metric}"] for r in history] for history in runs.values()], axis=0)
-        return [
-            Point(cost, score, f"epoch {at}") for at, (cost, score) in enumerate(zip(costs, scores, strict=True), 1)
-        ]
 
-    def differences(name: str, offset: float) -> list[Point]:
-        rows = [table["all"].get(name, {}) for table in result["budgets"].values()]
-        return [
-            Point(at + offset, row["difference"], "", row["interval"])
-            for at, row in enumerate(rows)
-            if "interval" in row
-        ]
+def render(comparison: Comparison, state: StudyState, histories: Histories, result: dict[str, Any]) -> bytes:
+    """Return a comparison's `report.html`.
 
-    offsets = np.linspace(-0.25, 0.25, len(histories) + 1)
-    gaps = {name: differences(name, offset) for name, offset in zip(histories, offsets, strict=False)}
-    charts = [
-        Chart.of(
-            f"Validation {label(ledger.metric)} by {budget}",
-            {n: curve(r, budget) if r else [] for n, r in histories.items()},
-        )
-        for budget in ("steps", "seconds")
-    ]
-    if any(gaps.values()):
+    Args:
+        comparison: The variants and the seeds.
+        state: The trials, all of which have ended.
+        histories: The epochs of the runs that did not fail, by variant and seed.
+        result: What `summarise` made of them.
+    """
+    charts = []
+    differences = _differences(list(histories), result)
+    if any(differences.values()):
         title = f"Test {label(result['metric'])}: difference from the baseline"
-        charts.insert(0, Chart.of(title, gaps, Axis.named(list(BUDGETS.values())), joined=False))
-    arms = {name: described(layer) for name, layer in comparison.arms.items()}
-    name = comparison.request.recipe().name
+        charts.append(Chart.of(title, differences, Axis.named(list(BUDGETS.values())), joined=False))
+    for budget in ("steps", "seconds"):
+        curves = {name: _mean_curve(list(runs.values()), budget, state.metric) for name, runs in histories.items()}
+        charts.append(Chart.of(f"Validation {label(state.metric)} by {budget}", curves))
     return page(
         "comparison.html",
-        name=name,
-        arms=arms,
+        name=comparison.request.recipe().name,
+        variants={name: format_settings(overrides) for name, overrides in comparison.arms.items()},
         seeds=comparison.seeds,
-        ledger=ledger,
+        state=state,
         result=result,
         charts=charts,
-        budgets=BUDGETS,
+        budget_names=BUDGETS,
     )
+
+
+def _differences(variants: list[str], result: dict[str, Any]) -> dict[str, list[Point]]:
+    """Return each variant's difference from the baseline with its interval: one point for each budget that has one."""
+    offsets = np.linspace(-MOST_OFFSET, MOST_OFFSET, len(variants) + 1)
+    series: dict[str, list[Point]] = {name: [] for name in variants}
+    for name, offset in zip(variants, offsets, strict=False):
+        for position, by_slice in enumerate(result["budgets"].values()):
+            row = by_slice[ALL_ROWS].get(name, {})
+            if "interval" in row:
+                series[name].append(Point(position + offset, row["difference"], interval=row["interval"]))
+    return series
+
+
+def _mean_curve(runs: list[History], budget: str, metric: str) -> list[Point]:
+    """Return each epoch's validation score against its cost so far, both averaged over one variant's runs."""
+    if not runs:
+        return []
+    costs = np.mean([spent(history, budget) for history in runs], axis=0)
+    scores_by_run = [[record["metrics"][f"val/{metric}"] for record in history] for history in runs]
+    scores = np.mean(scores_by_run, axis=0)
+    points = zip(costs, scores, strict=True)
+    return [Point(cost, score, f"epoch {epoch}") for epoch, (cost, score) in enumerate(points, start=1)]

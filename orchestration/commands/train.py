@@ -1,7 +1,13 @@
-"""`hardneg train`, from the request to the last line that it prints."""
+"""`hardneg train`, from the user's request to the last line that it prints.
 
-from contextlib import ExitStack
-from functools import partial
+To trace a run, read this file from the top. The request becomes a `Recipe`, and the recipe and its data become a
+`TrainingJob`. Each worker then makes a `Trainer` of the job, and calls `train_and_score` with it. The loop itself is
+`Trainer.fit`, in experiments/training/trainer.py.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hardneg.experiments import migrations
@@ -19,26 +25,44 @@ from hardneg.experiments.training.routines import Outcome, train_and_score
 from hardneg.experiments.training.runtime import Runtime
 from hardneg.experiments.training.trainer import Trainer
 from hardneg.miners import InputError
-from hardneg.orchestration.commands.output import output_folder, resumable
+from hardneg.orchestration.commands.output import output_folder, resume_hint
 from hardneg.orchestration.display import Display
 from hardneg.orchestration.ray.start import start_ray
 from hardneg.orchestration.tracking.store import TrackingStore
-from hardneg.orchestration.tracking.tracker import Tracker
+from hardneg.orchestration.tracking.tracker import TrackedRun, Tracker
+
+OnEpoch = Callable[[EpochRecord], None]
 
 
 def train(request: RecipeRequest, out: str | None, workers: int | None, display: Display) -> dict[str, Any]:
-    """Start, resume or report a run. With `workers` 0 there is no Ray, and with None the cluster decides."""
-    recipe, store = request.recipe(), TrackingStore.from_environment()
+    """Start a run or resume one, and print its metrics. A run that is already finished is only printed.
+
+    Args:
+        request: The recipe, with the user's overrides.
+        out: The run's folder, as a path or a URI. With None, a new folder under runs/.
+        workers: How many Ray workers to train on. With 0 there is no Ray, and with None the cluster decides.
+        display: Where to print.
+
+    Returns:
+        The content of the run's `result.json`.
+
+    Raises:
+        InputError: If the recipe, the data, the folder, the cluster or the MLflow store cannot be used.
+        WorkerError: If a worker crashed, or too many were lost.
+    """
+    recipe = request.recipe()
+    store = TrackingStore.from_environment()
     run = Run(output_folder(out, recipe.name, store))
     run.refuse_to_overwrite()
     resuming = run.resumable
     if resuming:
-        recipe = _resumed(request, run, display)
+        recipe = _recipe_to_resume(request, run, display)
 
     display.status("reading the data")
     job = TrainingJob.prepare(recipe, run, display.progress)
     if resuming and request.gives("data.verdicts"):
         check_same_verdicts(job)
+
     if run.finished:
         display.say(f"{run} is already finished: there is nothing to train.")
         result = run.result()
@@ -46,8 +70,9 @@ def train(request: RecipeRequest, out: str | None, workers: int | None, display:
     else:
         display.status("trying the model")
         check_job(job)
-        with resumable(run.storage):
-            result = _execute(job, resuming, workers, store, display)
+        with resume_hint(run.storage):
+            result = _train_and_track(job, resuming, workers, store, display)
+
     display.say(f"The weights of epoch {result['best_epoch']} did best on validation data:")
     display.metrics(result, job.galleries())
     display.say(f"Report: {run}/{folder.REPORT}")
@@ -55,73 +80,119 @@ def train(request: RecipeRequest, out: str | None, workers: int | None, display:
     return result
 
 
-def _execute(
-    job: TrainingJob, resuming: bool, asked: int | None, store: TrackingStore, display: Display
+def _recipe_to_resume(request: RecipeRequest, run: Run, display: Display) -> Recipe:
+    """Return the recipe that the run was started with, and say where it differs from what the request alone gives."""
+    request = migrations.request(request, run.record["format"])
+    recipe = request.resume(run.recipe(), str(run))
+    requested = request.recipe().flat()
+    differences = [f"{key}={value}" for key, value in recipe.flat().items() if requested.get(key) != value]
+    if differences:
+        display.say(f"Using the folder's own recipe, with {', '.join(differences)}.")
+    return recipe
+
+
+def _train_and_track(
+    job: TrainingJob, resuming: bool, workers: int | None, store: TrackingStore, display: Display
 ) -> dict[str, Any]:
+    """Lock the folder, train while logging to MLflow, and write the report and the result."""
     run = job.run
-
-    def on_epoch(record: EpochRecord) -> None:
-        display.epoch(record, job.recipe.epochs)
-        tracked.log_epochs(record)
-
-    with ExitStack() as held, ExitStack() as ray_session:
+    # On leaving, Ray stops first. Only then does the MLflow run end, and the folder's lock come free.
+    with ExitStack() as folder_stack, ExitStack() as ray_stack:
         if resuming:
-            held.enter_context(run.storage.locked())
-        if asked == 0:
-            runtime = Runtime.in_process(job, display.progress, on_epoch)
-            where = f"in this process, on {runtime.workers.device}"
-            loop = partial(_train_in_process, job, runtime)
+            folder_stack.enter_context(run.storage.locked())
+        if workers == 0:
+            launcher = _launcher_in_process(job, display)
         else:
-            allocation = ray_session.enter_context(
-                start_ray(asked, job.recipe.hardware, job.recipe.batch_size, display)
-            )
-            from hardneg.orchestration.ray.train import train_on_ray  # it imports Ray, which must be started first
-
-            where = f"on {allocation}"
-            loop = partial(train_on_ray, job, train_and_score, allocation, display.progress, on_epoch, display.say)
+            launcher = ray_stack.enter_context(_launcher_on_ray(job, workers, display))
 
         display.status("opening MLflow")
         tracker = Tracker(store, run.storage, display.say)
+
         if not resuming:
-            held.enter_context(run.storage.locked())
+            # A new folder is made this late so that a mistake in setting up Ray or MLflow leaves nothing behind.
+            folder_stack.enter_context(run.storage.locked())
             if run.resumable:
                 raise InputError(f"Another command has just started a run in {run}. Choose another --out.")
             job.start_run()
         run.write_recipe(job.recipe)  # on a resume too, since paths may have changed
-        tracked = held.enter_context(held.enter_context(tracker.sending()).open_run(job).running())
-        _introduce(job, where, display)
-        if state := checkpoints.state_of(run, display.say):
-            display.say(f"Resuming after {describe_position(*state.position)}.")
-            tracked.log_epochs(*state.history)
-        display.status("starting the workers")
-        outcome = loop()
+
+        folder_stack.enter_context(tracker.sending())
+        tracked_run = tracker.open_run(job)
+        folder_stack.enter_context(tracked_run.running())
+
+        _describe_job(job, display)
+        display.say(f"Training {launcher.where}")
+        outcome = _train_remaining_epochs(job, launcher, tracked_run, display)
+
         display.status("writing the report")
-        return conclude(job, outcome, tracked.log_result)
+        return conclude(job, outcome, tracked_run.log_result)
 
 
-def _train_in_process(job: TrainingJob, runtime: Runtime) -> Outcome:
-    return train_and_score(Trainer(job, runtime))
+@dataclass(frozen=True)
+class _Launcher:
+    """A way to run a job: in this process, or on Ray's workers.
+
+    Attributes:
+        where: The place in words, to follow "Training".
+        launch: Trains and scores the model. It takes the function to call with each finished epoch's record.
+    """
+
+    where: str
+    launch: Callable[[OnEpoch], Outcome]
 
 
-def _resumed(request: RecipeRequest, run: Run, display: Display) -> Recipe:
-    request = migrations.request(request, run.record["format"])
-    recipe = request.resume(run.recipe(), str(run))
-    defaults = request.recipe().flat()
-    if kept := [f"{key}={value}" for key, value in recipe.flat().items() if defaults.get(key) != value]:
-        display.say(f"Using the folder's own recipe, with {', '.join(kept)}.")
-    return recipe
+def _launcher_in_process(job: TrainingJob, display: Display) -> _Launcher:
+    """Choose this process's device, and return the launcher that trains on it."""
+    runtime = Runtime.in_process(job, display.progress)
+
+    def launch(on_epoch: OnEpoch) -> Outcome:
+        trainer = Trainer(job, replace(runtime, on_epoch=on_epoch))
+        return train_and_score(trainer)
+
+    return _Launcher(f"in this process, on {runtime.workers.device}", launch)
 
 
-def _introduce(job: TrainingJob, where: str, display: Display) -> None:
-    rows = ", ".join(f"{count:,} {name}" for name, count in job.data.counts().items())
-    display.say(f"{job.recipe.name}: {rows} rows, into {job.run}")
+@contextmanager
+def _launcher_on_ray(job: TrainingJob, workers: int | None, display: Display) -> Iterator[_Launcher]:
+    """Start or join Ray, and yield the launcher that trains on its workers. On leaving, all that began stops."""
+    with start_ray(workers, job.recipe.hardware, job.recipe.batch_size, display) as allocation:
+        from hardneg.orchestration.ray.train import train_on_ray  # it imports Ray, which must be started first
+
+        def launch(on_epoch: OnEpoch) -> Outcome:
+            return train_on_ray(job, train_and_score, allocation, display.progress, on_epoch, display.say)
+
+        yield _Launcher(f"on {allocation}", launch)
+
+
+def _describe_job(job: TrainingJob, display: Display) -> None:
+    """Print the sizes of the splits, and what the user should know of the data and the planner before training."""
+    dataset = job.data.dataset
+    sizes = ", ".join(f"{count:,} {split}" for split, count in job.data.counts().items())
+    display.say(f"{job.recipe.name}: {sizes} rows, into {job.run}")
     if SEEN in job.data.slices:
-        seen = (job.data.dataset.manifest.column(SEEN) == "yes").sum()
-        display.say(f"{seen:,} held-out queries repeat a training query. The slice {SEEN} scores them apart.")
+        repeats = (dataset.manifest.column(SEEN) == "yes").sum()
+        display.say(f"{repeats:,} held-out queries repeat a training query. The slice {SEEN} scores them apart.")
     if job.data.verdicts is not None:
-        display.say(how_many_apply(job.data.verdicts, job.data.dataset.split("train").manifest))
-    if (job.recipe.build("planner").first_refresh() or 0) > job.recipe.epochs:
+        display.say(how_many_apply(job.data.verdicts, dataset.split("train").manifest))
+    first_refresh = job.recipe.build("planner").first_refresh()
+    if first_refresh and first_refresh > job.recipe.epochs:
         display.say(
             "Note: the run ends before the planner's first refresh. To mine by embedding, lower planner.switch_epoch."
         )
-    display.say(f"Training {where}")
+
+
+def _train_remaining_epochs(
+    job: TrainingJob, launcher: _Launcher, tracked_run: TrackedRun, display: Display
+) -> Outcome:
+    """Train from the newest checkpoint, if there is one. Each finished epoch is printed, and logged to MLflow."""
+    saved_state = checkpoints.state_of(job.run, display.say)
+    if saved_state:
+        display.say(f"Resuming after {describe_position(*saved_state.position)}.")
+        tracked_run.log_epochs(*saved_state.history)  # the last command may have died before it logged them all
+
+    def on_epoch(record: EpochRecord) -> None:
+        display.epoch(record, job.recipe.epochs)
+        tracked_run.log_epochs(record)
+
+    display.status("starting the workers")
+    return launcher.launch(on_epoch)
