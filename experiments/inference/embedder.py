@@ -57,7 +57,14 @@ class Embedder:
         return Embeddings(views[0], views[-1], self.metric)
 
     def embed_view(self, data: Dataset, view: View, rows: np.ndarray, progress: Progress = quiet) -> Tensor:
-        """Return the [rows, ...] embeddings of some `rows` of one of the data's views. An empty cell gets zeros."""
+        """Return the [rows, ...] embeddings of some `rows` of one of the data's views.
+
+        Args:
+            data: Names the rows in messages.
+            view: Its queries or its references. An empty cell gets zeros.
+            rows: Which of them to embed. No other worker takes part.
+            progress: Is told of each batch.
+        """
         whole = None
         for places, vectors in self.embed_batches(data, view, rows, progress):
             if whole is None:
@@ -72,6 +79,12 @@ class Embedder:
         """Yield batches of places in `rows`, each with its embeddings. Empty cells are left out.
 
         There is always one batch, if only to show the embeddings' shape.
+
+        Args:
+            data: Names the rows in messages.
+            view: Its queries or its references.
+            rows: Which of them to embed.
+            progress: Is told of each batch.
 
         Raises:
             InputError: Naming the row, if an embedding holds NaN or infinity.
@@ -100,7 +113,15 @@ class Embedder:
 
 
 def refuse_nan(sums: Tensor, data: Dataset, rows: np.ndarray, side: str, when: str = "") -> None:
-    """Raise `InputError`, naming the row, if one of the [B] `sums` of these rows' embeddings is not finite."""
+    """Raise `InputError`, naming the row, if an embedding is not finite.
+
+    Args:
+        sums: [B] the sum of each embedding's numbers.
+        data: Names the rows.
+        rows: [B] whose embeddings they are.
+        side: `query` or `reference`.
+        when: Words for the message, such as ` in step 3 of epoch 1`.
+    """
     bad = ~sums.isfinite()
     if bad.any():
         raise data.manifest.error(

@@ -163,10 +163,12 @@ def _positions(run: Run) -> list[Position]:
     """Those of the run's checkpoints, oldest first."""
     positions = []
     for name in run.storage.names(CHECKPOINTS):
-        if match := re.fullmatch(r"epoch-(\d+)\.safetensors", name):
-            positions.append((int(match[1]), 0))
-        elif match := re.fullmatch(r"step-(\d+)-of-epoch-(\d+)\.safetensors", name):
-            positions.append((int(match[2]) - 1, int(match[1])))
+        at_an_end = re.fullmatch(r"epoch-(\d+)\.safetensors", name)
+        within = re.fullmatch(r"step-(\d+)-of-epoch-(\d+)\.safetensors", name)
+        if at_an_end:
+            positions.append((int(at_an_end[1]), 0))
+        elif within:
+            positions.append((int(within[2]) - 1, int(within[1])))
     return sorted(positions)
 
 

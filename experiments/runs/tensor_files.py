@@ -28,7 +28,15 @@ class DamagedCheckpoint(InputError):
 
 
 def write_tensors(storage: Storage, path: str, tensors: Tensors, header: dict[str, Any], file_format: int) -> None:
-    """Write `tensors`, from any device, with a `header` that JSON can hold."""
+    """Write a file of tensors, whole or not at all.
+
+    Args:
+        storage: The folder.
+        path: The file's path in it.
+        tensors: On any device.
+        header: Anything that JSON can hold.
+        file_format: The version that the file declares.
+    """
     copies = {name: value.detach().to("cpu", copy=True).contiguous() for name, value in tensors.items()}
     header = header | {"format": file_format, "crc32": _checksum(copies)}
     storage.write(path, safetensors.torch.save(copies, {"hardneg": json.dumps(header)}))

@@ -31,7 +31,14 @@ class DivergenceCheck:
         self._unchecked: list[_Step] = []
 
     def add(self, name: str, rows: np.ndarray, loss: Tensor, embeddings: list[Tensor]) -> None:
-        """Note a step, such as `step 3 of epoch 1`, and `check` if enough have come together."""
+        """Note a step, and `check` if enough have come together.
+
+        Args:
+            name: The step in words, such as `step 3 of epoch 1`.
+            rows: [B] its batch.
+            loss: A scalar.
+            embeddings: For each view, the batch's [B, ...] embeddings.
+        """
         sums = [view.detach().flatten(1).sum(1) for view in embeddings]
         self._unchecked.append(_Step(name, rows, torch.cat([loss.detach()[None], *sums])))
         if len(self._unchecked) == CHECK_EVERY:

@@ -31,7 +31,14 @@ class WatchedExamples:
                 self.negatives[row] = [int(other) for other in neighbours[row, :NEGATIVES] if other >= 0]
 
     def observe(self, rows: np.ndarray, embeddings: list[Tensor], relations: Tensor, metric: Metric) -> None:
-        """Note the hardest negatives of any watched row among a batch's `rows`, unless it already has some."""
+        """Note the hardest negatives of any watched row in a batch, unless it already has some.
+
+        Args:
+            rows: [B] the batch.
+            embeddings: For each view, its [B, ...] embeddings.
+            relations: [B, B] among its rows.
+            metric: How the embeddings are compared.
+        """
         queries = embeddings[0]
         references = embeddings[-1]
         for row in set(self.rows).intersection(rows.tolist()).difference(self.negatives):

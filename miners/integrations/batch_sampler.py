@@ -203,7 +203,8 @@ class HardBatches(Sampler[list[int]]):
         self._refresher.restore(neighbours, state["refreshed"])
         self._refresher.history = [EpochScores(*scores) for scores in state.get("history", ())]
         self._refresher.memory = None
-        if state.get("memory") is not None and (memory := self._memory()):
+        memory = None if state.get("memory") is None else self._memory()
+        if memory:
             memory.restore(state["memory"].cpu().numpy())
 
     def clashes(self, rows: np.ndarray) -> np.ndarray:

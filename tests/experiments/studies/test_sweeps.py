@@ -21,12 +21,12 @@ def sweep_of(tmp_path, space, *overrides):
 
 
 def played(sweep, score=lambda point: 0.0):
-    """The ledger after every trial has had its score."""
-    ledger = StudyState(Storage("unused"), {})
-    while (point := sweep.next_point(ledger, lambda recipe: None)) is not None:
-        trial = ledger.add(point)
+    """The state after every trial has had its score."""
+    state = StudyState(Storage("unused"), {})
+    while (point := sweep.next_point(state, lambda recipe: None)) is not None:
+        trial = state.add(point)
         trial.status, trial.scores = "done", [score(point)]
-    return ledger
+    return state
 
 
 @pytest.mark.parametrize("name", SWEEPS)
@@ -39,9 +39,9 @@ def test_a_small_space_is_used_up_without_repeats_or_impossible_points(search, t
     sweep = sweep_of(
         tmp_path, "{planner: {k: {integer: [1, 3]}, pool: {choice: [1, 2]}}}", "planner.use=dss", f"search={search}"
     )
-    ledger = played(sweep)
-    assert sorted(tuple(trial.settings.values()) for trial in ledger.trials) == [(1, 1), (1, 2), (2, 2)]
-    assert len(ledger.impossible) == 3 and "cannot exceed pool" in ledger.impossible[0]["reason"]
+    state = played(sweep)
+    assert sorted(tuple(trial.settings.values()) for trial in state.trials) == [(1, 1), (1, 2), (2, 2)]
+    assert len(state.impossible) == 3 and "cannot exceed pool" in state.impossible[0]["reason"]
 
 
 def test_ranges_are_covered_and_draws_repeat(tmp_path):
@@ -94,13 +94,13 @@ def test_mistakes_are_refused_before_ray_starts(text, message, pictures, tmp_pat
 
 def test_pins_may_nest_or_clash_with_a_swept_keys_default():
     assert "planner.k" not in Sweep.parse("earth-dss", ["planner={k: 16}"]).space
-    ledger = played(Sweep.parse("lvs-thresholds", ["objective.positive=0.35"]))
-    assert [trial.settings for trial in ledger.trials] == [{"objective.negative": 0.3}] and len(ledger.impossible) == 2
+    state = played(Sweep.parse("lvs-thresholds", ["objective.positive=0.35"]))
+    assert [trial.settings for trial in state.trials] == [{"objective.negative": 0.3}] and len(state.impossible) == 2
 
 
 def test_the_order_of_a_spaces_keys_does_not_make_a_point_new(tmp_path):
-    ledger = played(sweep_of(tmp_path, "{seed: {grid: [1, 2]}, epochs: {grid: [3]}}"))
-    assert sweep_of(tmp_path, "{epochs: {grid: [3]}, seed: {grid: [1, 2]}}").next_point(ledger, print) is None
+    state = played(sweep_of(tmp_path, "{seed: {grid: [1, 2]}, epochs: {grid: [3]}}"))
+    assert sweep_of(tmp_path, "{epochs: {grid: [3]}, seed: {grid: [1, 2]}}").next_point(state, print) is None
 
 
 def test_halving_stops_the_worse_half_at_a_rung_but_never_before_mining():
@@ -115,10 +115,10 @@ def test_halving_stops_the_worse_half_at_a_rung_but_never_before_mining():
 
 
 def test_text_in_the_table_is_no_formula():
-    ledger = StudyState(
+    state = StudyState(
         Storage("unused"), {}, trials=[Trial(1, {"inputs.query_prompt": "=SUM(A1)", "x": -1}, "done", [1])]
     )
-    assert b"1,'=SUM(A1),-1," in ranking.to_csv(ledger)
+    assert b"1,'=SUM(A1),-1," in ranking.to_csv(state)
 
 
 def test_a_sweep_survives_failures_and_scores_only_its_winner_on_test(swept, pictures, monkeypatch):
