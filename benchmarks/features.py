@@ -95,8 +95,9 @@ def soft_thresholds(batch: int) -> Job:
 def checkpoint(parameters: int) -> Job:
     model, run = torch.nn.Linear(1000, parameters // 1000), Run(Storage(FOLDER / f"run-{parameters}"))
     moments = dict.fromkeys(["0/exp_avg", "0/exp_avg_sq"], model.weight)
+    state = TrainerState(8, epoch=1, best_epoch=1, history=[{"best_epoch": 1}])
     return lambda: [
-        checkpoints.save(run, checkpoints.TrainerState(8, 1, 1, [{"best_epoch": 1}]), model, moments),
+        checkpoints.save(run, checkpoints.Checkpoint(state, model.state_dict(), moments, {})),
         checkpoints.latest(run),
     ]
 

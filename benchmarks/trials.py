@@ -11,8 +11,8 @@ SWEEP = ["sweep", "earth-dss", f"trials={TRIALS}", "epochs=2", "planner.switch_e
 THROUGH_TRAIN = """
 from hardneg.orchestration import cli, privacy
 privacy.isolate_ray()  # before Ray is imported
-from hardneg.orchestration import ray_tune
-privacy.isolate_ray, ray_tune.runs_inside = lambda: None, lambda workers: False
+from hardneg.orchestration.ray import tune
+privacy.isolate_ray, tune.runs_inside = lambda: None, lambda workers: False
 cli.main()
 """
 

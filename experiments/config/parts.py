@@ -166,10 +166,8 @@ def explain(error: ValidationError, known: list[str], section: str = "") -> Inpu
     if problem["type"] == _UNKNOWN_KEY:
         key = ".".join(path)
         siblings = [other for other in known if other.split(".")[:-1] == path[:-1]]
-        message = f"Unknown key {key}. {choices(key, siblings)}"
-        if section == "planner":
-            message += _other_planners_hint(path[-1])
-        return SettingError(message)
+        hint = _other_planners_hint(path[-1]) if section == "planner" else ""
+        return SettingError(f"Unknown key {key}.{hint or ' ' + choices(key, siblings)}")
 
     while len(path) > 1 and ".".join(path) not in known:  # pydantic appends the names of a union's members
         path.pop()

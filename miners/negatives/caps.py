@@ -56,7 +56,7 @@ def _take_pairs(
         for anchor in order:
             own = anchor_identities[anchor]
             other = listed_identities[anchor, rank]
-            if other >= 0 and wanted[anchor] > 0 and room[own] > 0 and room[other] > 0:
+            if other >= 0 and wanted[anchor] > 0 and room[own] > 0 and room[other] > (own == other):
                 room[own] -= 1
                 room[other] -= 1
                 wanted[anchor] -= 1

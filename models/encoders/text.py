@@ -60,7 +60,7 @@ class TextEncoder(nn.Module):
         if max_tokens is not None and max_tokens < 1:
             raise InputError(f"max_tokens must be at least 1, not {max_tokens}.")
         pipeline = text_loading.load(name, pooling, trust_remote_code, as_published)
-        if max_tokens is not None and pipeline.max_seq_length > max_tokens:
+        if max_tokens is not None and (pipeline.max_seq_length or 0) > max_tokens:
             pipeline.max_seq_length = max_tokens
 
         # The pipeline is hidden from torch and its layers are registered one by one, so that the keys of stored

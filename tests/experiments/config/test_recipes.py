@@ -62,7 +62,7 @@ def test_a_file_extends_a_recipe_and_finds_its_manifest_beside_itself(tmp_path):
         ("planner.K=3", "Unknown key planner.K.*planner.pool"),
         ("planner.use=ds", "Unknown planner.use 'ds'. Did you mean 'dss'"),
         ("planner={use: dss, k: 9, pool: 8}", r"planner \(dss\): k \(9\) cannot exceed pool \(8\)"),
-        ("planner.k=8", "Unknown key planner.k"),
+        ("planner.k=8", "Unknown key planner.k. planner.k is a setting of planner.use=dss"),
         ("planner={use: dss, warmup: gsp}", "planner.warmup: Input should be 'random' or 'gps', not 'gsp'"),
         ("epochs=0", "epochs: Input should be greater than or equal to 1, not 0"),
         ("optimizer.lr=fast", "optimizer.lr: Input should be a valid number"),
