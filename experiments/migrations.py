@@ -3,23 +3,29 @@
 Each function takes stored content and the number of its format. It may be applied again to its own result.
 """
 
+import csv
 import hashlib
 import inspect
+import io
 import json
 import re
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import nn
 
 from hardneg.experiments.config import parts
 from hardneg.experiments.config.request import RecipeRequest
+from hardneg.experiments.data import audit_hashes, verdicts
 from hardneg.experiments.data.audio_visual import AudioVisual
 from hardneg.experiments.data.images import Images
 from hardneg.experiments.data.inputs import Inputs, Texts
+from hardneg.experiments.data.verdict_rows import HASHES, PAIR, with_restored_ids
 from hardneg.models.encoders.text import TextEncoder
 
 DATA_OF_FORMAT_1 = {"input_format": "manifest", "labels": "identities", "na_labels": "real"}
@@ -30,6 +36,7 @@ PARTS_OF_FORMAT_1: dict[type, dict[str, Any]] = {
     TextEncoder: {"max_tokens": 256, "as_published": False},
 }
 DEFAULT_PARTS = {"inputs": "images", "encoder": "small"}
+LEDGER_FIELDS_OF_FORMAT_1 = ["anchor_id", "candidate_id", "verdict", "reviewer", "role", "audit"]
 
 
 def recipe(settings: dict[str, Any], stored_format: int) -> dict[str, Any]:
@@ -105,10 +112,32 @@ def mining_order(order: dict[str, Any], stored_format: int) -> dict[str, Any]:
     return order | old
 
 
-def verdict_ledger(ledger: bytes, header: bytes) -> bytes:
-    """Return an audit's verdicts.csv under today's `header`. Format 1 lacks its last columns, which stay empty."""
-    first, newline, rest = ledger.partition(b"\n")
-    return header + newline + rest if first.strip() == b"anchor_id,candidate_id,verdict,reviewer,role,audit" else ledger
+def verdict_ledger(ledger: bytes, audit_record: dict[str, Any]) -> bytes:
+    """Return an audit's verdicts.csv in today's format.
+
+    Format 1 lacks the last columns. A line gets the hashes of those of its items that the audit drew, and a line
+    about other items stays as it is.
+
+    Args:
+        ledger: The file's content.
+        audit_record: The audit's record, as `audit_hashes.record_with_hashes` returns it.
+    """
+    header, _, body = ledger.partition(b"\n")
+    if header.strip() != ",".join(LEDGER_FIELDS_OF_FORMAT_1).encode():
+        return ledger
+    rows = list(csv.reader(io.StringIO(body.decode(errors="surrogateescape"), newline="")))
+    whole_rows = [row for row in rows if len(row) == len(LEDGER_FIELDS_OF_FORMAT_1)]
+    lines = pd.DataFrame([row[: len(PAIR)] for row in whole_rows], columns=PAIR, dtype=str)
+    lines = with_restored_ids(lines, audit_hashes.ids_of_audit(audit_record), Path(audit_hashes.AUDIT_LEDGER))
+    lines = lines.reindex(columns=verdicts.FIELDS, fill_value="").assign(hardneg_format=str(verdicts.FORMAT))
+    lines = audit_hashes.with_drawn_hashes(lines, audit_record)
+    added_fields = verdicts.FIELDS[len(LEDGER_FIELDS_OF_FORMAT_1) :]
+    for row, line in zip(whole_rows, lines.to_dict("records"), strict=True):
+        if any(line[name] for name in HASHES):
+            row.extend(line[name] for name in added_fields)
+    migrated = io.StringIO()
+    csv.writer(migrated, lineterminator="\n").writerows([verdicts.FIELDS, *rows])
+    return migrated.getvalue().encode(errors="surrogateescape")
 
 
 def model_hash_of_format_1(encoder_settings: dict[str, Any], inputs: Inputs, towers: nn.Module) -> str:

@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 
 from hardneg.experiments import migrations
-from hardneg.experiments.data import verdicts
-from hardneg.experiments.data.verdict_rows import HASHES, PAIR, with_restored_ids
+from hardneg.experiments.data import audit_hashes, verdicts
+from hardneg.experiments.data.verdict_rows import PAIR, with_restored_ids
 from hardneg.experiments.data.verdicts import FIELDS
 from hardneg.experiments.io import writing
 from hardneg.experiments.io.json_files import read_json
@@ -33,7 +33,7 @@ class Audit:
     def open(cls, location: str) -> Audit:
         if RECORD not in (storage := Storage(location)).names():
             raise InputError(f"{storage} is not an audit's folder: it has no {RECORD}. Start with hardneg audit draw.")
-        return cls(storage, read_json(storage, RECORD, FORMAT))
+        return cls(storage, audit_hashes.record_with_hashes(read_json(storage, RECORD, FORMAT)))
 
     @property
     def pairs(self) -> pd.DataFrame:
@@ -106,14 +106,11 @@ class Audit:
         """The old lines stay as they are, and the file is replaced whole, so that a kill cannot leave half a line."""
         header = ",".join(FIELDS).encode()
         old = self.storage.read(LEDGER) if LEDGER in self.storage.names() else header + b"\n"
-        old = migrations.verdict_ledger(old, header)
+        old = migrations.verdict_ledger(old, self.content)
         if old.splitlines()[:1] != [header]:
             raise InputError(f"{self.storage}/{LEDGER} must begin with {header.decode()}. Add verdicts with audit add.")
         table = lines.reindex(columns=FIELDS, fill_value="").astype(str)
         table = table.assign(audit=table["audit"].replace("", self.content["id"]), hardneg_format=str(verdicts.FORMAT))
-        pairs = self.content["pairs"]
-        for name, hashed in zip(PAIR, HASHES, strict=True):
-            drawn = table[name].map({pair[name]: pair.get(hashed, "") for pair in pairs}).fillna("")
-            table[hashed] = table[hashed].mask(table[hashed] == "", drawn)
+        table = audit_hashes.with_drawn_hashes(table, self.content)
         new = table.apply(writing.escaped).to_csv(header=False, index=False)
         self.storage.write(LEDGER, old + b"\n" * (not old.endswith(b"\n")) + new.encode())

@@ -30,7 +30,7 @@ class Item:
     row: dict[str, str]
 
 
-def described(source: MiningRows, view: View, row: int) -> dict[str, Any]:
+def described(source: MiningRows, view: View, row: int, has_model: bool) -> dict[str, Any]:
     """An `Item`'s fields, with what a page shows: `text`, or a `uri` that holds the data."""
     manifest = source.data.manifest
     cells = manifest.table.iloc[row].to_dict()
@@ -40,16 +40,16 @@ def described(source: MiningRows, view: View, row: int) -> dict[str, Any]:
     elif content and view.holds_paths:
         content = view.paths[view.index[row]]
         try:
-            preview = _file(Path(content))
+            preview = _file(Path(content), has_model)
         except Exception as error:  # decoders raise every kind
             raise manifest.error(row, f"cannot read {content}: {error}") from error
     item = {"id": cells["id"], "content": content, "row": cells, "is_file": bool(content) and view.holds_paths}
     if preview is None or isinstance(preview.content, str):
-        return item | {"text": preview.content if preview else content}
+        return item | {"text": preview.content if preview else cells.get(view.side, "")}
     return item | {"uri": f"data:{preview.media_type};base64,{base64.b64encode(preview.content).decode()}"}
 
 
-def _file(path: Path) -> Preview | None:
+def _file(path: Path, has_model: bool) -> Preview | None:
     suffix = path.suffix.lower()
     if suffix in SOUNDS:
         soundfile, out = require("soundfile", "audio"), io.BytesIO()
@@ -61,4 +61,4 @@ def _file(path: Path) -> Preview | None:
         return Clouds().preview(Clouds().read(str(path), "query"), "query")
     if suffix in Image.registered_extensions():
         return picture(open_rgb(path), (SIDE, SIDE))
-    return Preview(path.read_text("utf-8-sig")[:5000]) if suffix in (".txt", ".md") else None
+    return Preview(path.read_text("utf-8-sig")[:5000]) if has_model and suffix in (".txt", ".md") else None

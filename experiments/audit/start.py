@@ -57,7 +57,11 @@ def start(
             | {name: hashes_of(source.data, shown[end][0], np.array([shown[end][1]]))[0] for name, end in ends}
             | {"signs": [sign for sign in draw.SIGNS if pair.get(sign) is True]}
             | {"slices": {name: manifest.table[name].iloc[anchor] for name in slices}}
-            | {"items": {name: items.described(source, *where) for name, where in shown.items()}}
+            | {
+                "items": {
+                    name: items.described(source, *where, problem.embedder is not None) for name, where in shown.items()
+                }
+            }
         )
         progress("preparing the items", number, len(chosen))
     content = {

@@ -5,6 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from hardneg import __version__
+from hardneg.experiments.data.audit_hashes import with_hashes_from_beside
 from hardneg.experiments.data.dataset import Dataset
 from hardneg.experiments.data.manifest import Manifest
 from hardneg.experiments.data.verdict_rows import HASHES, PAIR, content_hashes, following_contents, with_restored_ids
@@ -20,6 +21,7 @@ SETTLED = [*PAIR, "verdict"]
 KEYS = {"p": "positive", "n": "negative", "u": "unknown"}  # as on the review page
 WORDS = {"verdict": ["positive", "negative", "unknown"], "role": ["model", "person", "adjudicator"]}
 CORPUS = "corpus:"  # begins the id of a candidate that is no row of the manifest
+REMOVED = "removed:"  # begins the id of a row that is gone, if another row has taken its id
 
 
 def read_verdicts(path: Path, data: Dataset) -> pd.DataFrame:
@@ -31,18 +33,16 @@ def lines_for(path: Path, data: Dataset) -> pd.DataFrame:
     """Return a file's lines, with the ids that their items have in `data`. Lines on rows that are gone do no harm.
 
     Raises:
-        InputError: If the file is bad, or is about none of these rows.
+        InputError: If the file is bad.
     """
     manifest = data.manifest
     given = read_lines(path, read_table(path, FIELDS, may_be_empty=True))
     if not manifest.has_ids:
         raise InputError(f"Verdicts are kept by id, so {manifest.source} needs an id column.")
-    ids = manifest.table["id"]
-    lines = following_contents(with_restored_ids(given, ids, path), data)
-    if len(given) and not any(lines[name].isin(ids).any() for name in PAIR):
-        _refuse(
-            given, given["verdict"] != "", path, f"{manifest.source} has no row of this pair, or of any other here."
-        )
+    given = with_restored_ids(with_hashes_from_beside(given, path), manifest.table["id"], path)
+    lines = following_contents(given, data)
+    if lines.empty:  # kept under ids that no row has, so that the command can say that none of them applies
+        return given.assign(**{name: REMOVED + given[name] for name in PAIR})
     return lines
 
 

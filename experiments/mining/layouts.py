@@ -1,6 +1,5 @@
 """Reads the formats of sentence-transformers and FlagEmbedding as manifests."""
 
-import json
 import re
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ from hardneg.experiments.data.inputs import SIDES
 from hardneg.experiments.data.manifest import SPLITS
 from hardneg.experiments.data.manifest_file import with_titles
 from hardneg.experiments.io.tables import SPELLED, UNUSED
+from hardneg.experiments.mining import list_cells
 from hardneg.experiments.mining.settings import MiningSettings
 from hardneg.miners import InputError
 
@@ -24,11 +24,11 @@ OWN = ("id", "label", "split", "role", "site", "lat", "lon", "easting", "northin
 
 @dataclass(frozen=True)
 class ConvertedTable:
-    """A manifest's table. Row i came from the file's row `origins[i]`, out of `records`. `spare` are its negatives."""
+    """A manifest's table. Row i came from the file's row `origins[i]`, out of `file_rows`. `spare` are its negatives."""
 
     table: pd.DataFrame
     origins: np.ndarray
-    records: int
+    file_rows: int
     spare: list[str]
     kind: str = "manifest"
     names: tuple[str, str] = ("query", "reference")
@@ -54,20 +54,39 @@ def convert(table: pd.DataFrame, order: MiningSettings, settings: DataSettings) 
     if kind == "manifest":
         return ConvertedTable(table, origins, len(table), [])
     names = ("query", "pos") if kind == "flag-embedding" else _two_texts(texts)
-    needed = {"labeled-pair": "label", "labeled-list": "scores" if "scores" in table else "labels"}.get(kind)
+    by_scores = "scores" in table and not (order.checks_input and "labels" in table)
+    needed = {"labeled-pair": "label", "labeled-list": "scores" if by_scores else "labels"}.get(kind)
     if len(names) < 2 or any(name and name not in table for name in (*names, needed)):
         raise InputError(
             f"Cannot read {source} as {kind}, with the columns {', '.join(table.columns)}. Name the two texts with "
             "--column query=NAME --column reference=NAME, or choose another --input-format."
         )
 
-    listed = [table[name].map(lambda c, name=name: _list(c, source) if name == "neg" else [c]) for name in negatives]
+    listed = [
+        table[name].map(
+            lambda c, name=name: list_cells.read_texts(c, source, order.checks_input) if name == "neg" else [c]
+        )
+        for name in negatives
+    ]
     positives: list[list[str]] = [[cell] for cell in table[names[1]]]
     if kind == "flag-embedding":
-        positives = [[text for text in _list(cell, source) if text] or [""] for cell in table["pos"]]
+        positives = [
+            [text for text in list_cells.read_texts(cell, source, order.checks_input) if text] or [""]
+            for cell in table["pos"]
+        ]
     elif needed:
-        documents = positives if kind == "labeled-pair" else [_list(cell, source) for cell in table[names[1]]]
-        marks = [_marks(cell, len(row), needed, source) for cell, row in zip(table[needed], documents, strict=True)]
+        documents = (
+            positives
+            if kind == "labeled-pair"
+            else [list_cells.read_texts(cell, source, order.checks_input) for cell in table[names[1]]]
+        )
+        counts = [len(row) for row in documents]
+        if needed == "scores":
+            labels = settings.labels if order.checks_input else "identities"
+            marks = list_cells.matches_by_score(table[needed], counts, labels, source)
+        else:
+            cells = zip(table[needed], counts, strict=True)
+            marks = [list_cells.matches_by_label(cell, count, needed, source) for cell, count in cells]
         pairs = [list(zip(*row, strict=True)) for row in zip(documents, marks, strict=True)]
         positives = [[text for text, positive in row if positive] for row in pairs]
         listed = [pd.Series([[text for text, positive in row if not positive] for row in pairs])]
@@ -183,25 +202,3 @@ def _kind(table: pd.DataFrame, texts: list[str], negatives: list[str], labels: s
         if mixed or (named and not own):
             return "labeled-pair"
     return "pairs" if named and not own else "manifest"
-
-
-def _list(cell: str, source: str) -> list[str]:
-    """A cell that is no list is one text."""
-    try:
-        found = json.loads(cell) if cell.startswith("[") else None
-    except ValueError:
-        found = None
-    if found and any(isinstance(item, dict | list) for item in found):
-        raise InputError(f"{source}: a list of documents must hold texts, not {cell[:60]}.")
-    if found is not None and all(isinstance(item, str | None) for item in found):
-        return [(item or "").strip() for item in found]
-    return [cell] if cell else []
-
-
-def _marks(cell: str, count: int, column: str, source: str) -> list[bool]:
-    if column == "scores":  # the positive comes first
-        return [at == 0 for at in range(count)]
-    marks = [mark.removesuffix(".0") for mark in re.findall(r'[^\[\],"\s]+', cell)]
-    if len(marks) != count or set(marks) - {"0", "1"}:
-        raise InputError(f"{source}: {column} must hold a 1 or a 0 for each document, not {cell[:60]!r}.")
-    return [mark == "1" for mark in marks]

@@ -45,7 +45,9 @@ class MiningRows:
     data: Dataset
     inputs: Inputs
     converted: layouts.ConvertedTable
-    own: int
+    table_as_read: pd.DataFrame
+    corpus_as_read: pd.DataFrame | None
+    own_count: int
     anchors: np.ndarray
     candidates: np.ndarray
     held_out: np.ndarray
@@ -64,14 +66,17 @@ class MiningRows:
         `run` is the one behind the vectors, if any. The rows that it held out take no part, unless the order says so.
         """
         unsplit = False
+        corpus = None
         if order.built_in:
             if order.corpus:
                 raise InputError(f"{order.manifest} takes no --corpus.")
             data = Dataset.load(settings, inputs := inputs or Images(), progress)
             data = replace(data, references=None) if order.queries and not order.references else data
             converted, own = layouts.ConvertedTable(data.manifest.table, np.arange(len(data)), len(data), []), len(data)
+            as_read = converted.table
         else:
-            converted = layouts.convert(_read(order, settings), order, settings)
+            as_read = _read(order, settings)
+            converted = layouts.convert(as_read, order, settings)
             table = ambiguity.with_missing_labels(
                 converted.table, order.manifest, settings.na_labels, ambiguity.as_option
             )
@@ -84,7 +89,8 @@ class MiningRows:
             inputs = inputs or inputs_for_given(manifest, sides[-1])
             own, unsplit = len(manifest), "split" not in manifest
             spare = converted.spare if order.model else []
-            manifest = _extended(manifest, order, spare, sides[-1], inputs.files, settings.na_labels)
+            corpus = _read_corpus(order)
+            manifest = _extended(manifest, order, corpus, spare, sides[-1], inputs.files, settings.na_labels)
             kinds = [inputs if order.model else inputs_for_given(manifest, side) for side in sides]
             views = [read_view(manifest, side, kind, progress) for side, kind in zip(sides, kinds, strict=True)]
             data = Dataset(manifest, views[0], views[1] if views[1:] else None)
@@ -95,7 +101,7 @@ class MiningRows:
             split = data.manifest.table.get("split", "train")
             leave_out = run.holds_out(data, own, settings) & (split == "train")
             data = data.with_columns(split=np.where(leave_out, "test", split))
-        return cls(data, inputs, converted, own, *_roles(data, own, settings))
+        return cls(data, inputs, converted, as_read, corpus, own, *_roles(data, own, settings))
 
 
 def _read(order: MiningSettings, settings: DataSettings) -> pd.DataFrame:
@@ -103,6 +109,13 @@ def _read(order: MiningSettings, settings: DataSettings) -> pd.DataFrame:
     names = (*layouts.NAMES, *COMMON_NAMES)
     table = read_table(Path(order.manifest), COLUMNS, order.columns, settings.columns, names, keep_blank_cells=True)
     return _as_embedded(table, order.queries)
+
+
+def _read_corpus(order: MiningSettings) -> pd.DataFrame | None:
+    if not order.corpus:
+        return None
+    table = read_table(Path(order.corpus), COLUMNS, other_names=[*DOCUMENTS, "_id"], keep_blank_cells=True)
+    return _as_embedded(table, order.corpus_vectors)
 
 
 def _as_embedded(table: pd.DataFrame, vectors: str | None) -> pd.DataFrame:
@@ -113,14 +126,18 @@ def _as_embedded(table: pd.DataFrame, vectors: str | None) -> pd.DataFrame:
 
 
 def _extended(
-    manifest: Manifest, order: MiningSettings, spare: list[str], side: str, files: bool, na_labels: str
+    manifest: Manifest,
+    order: MiningSettings,
+    table: pd.DataFrame | None,
+    spare: list[str],
+    side: str,
+    files: bool,
+    na_labels: str,
 ) -> Manifest:
     """The manifest with further candidates. A column that they lack says nothing about them."""
     parts = [pd.DataFrame({"id": _content_ids(pd.Series(spare), f"{CORPUS}listed-"), side: spare})] if spare else []
-    if order.corpus:
+    if order.corpus and table is not None:
         path = Path(order.corpus)
-        table = read_table(path, COLUMNS, other_names=[*DOCUMENTS, "_id"], keep_blank_cells=True)
-        table = _as_embedded(table, order.corpus_vectors)
         name = next((name for name in DOCUMENTS if name in table), None)
         if order.checks_input and name:
             ambiguity.refuse_lists(table, [name], order.corpus, None)

@@ -64,6 +64,56 @@ def test_the_vectors_of_a_sorted_corpus_are_refused(text_model, tmp_path):
     assert "another row's vector" in refuses(*run, "--out", tmp_path / "other.csv")
 
 
+IDS = {
+    "names": list("abcdefghijkl"),
+    "from 0": [str(row) for row in range(12)],
+    "from 001": [f"{row:03d}" for row in range(1, 13)],
+}
+
+
+def make_format_1(folder):
+    record = json.loads((folder / "embeddings.json").read_text())
+    del record["items"]
+    (folder / "embeddings.json").write_text(json.dumps(record | {"format": 1}))
+
+
+def reversed_rows(table, ids):
+    """The rows turned round. Ids that count them are filled in again, as after a sort in a spreadsheet."""
+    return table[::-1] if ids in ("names", None) else table[::-1].assign(id=IDS[ids])
+
+
+@pytest.mark.parametrize("record_format", [1, 2])
+@pytest.mark.parametrize("ids", [*IDS, None])
+def test_a_corpus_that_shares_no_item_with_its_record_must_still_be_in_order(ids, record_format, text_model, tmp_path):
+    corpus = pd.DataFrame({"title": "w5", "reference": WORDS[24:36]})  # mine adds the titles, and embed does not
+    corpus = corpus.assign(id=IDS[ids]) if ids else corpus
+    corpus.to_csv(tmp_path / "corpus.csv", index=False)
+    succeeds("embed", text_model, tmp_path / "corpus.csv", "--out", tmp_path / "corpus")
+    if record_format == 1:
+        make_format_1(tmp_path / "corpus")
+    vectors = np.load(tmp_path / "corpus/references.npy")
+    run = [*vector_project(tmp_path, TABLE, vectors, vectors), "--corpus", tmp_path / "corpus.csv"]
+    run += ["--corpus-vectors", tmp_path / "corpus/references.npy"]
+    succeeds(*run, "--out", tmp_path / "out.csv")
+    reversed_rows(corpus, ids).to_csv(tmp_path / "corpus.csv", index=False)
+    assert "Embed" in refuses(*run, "--out", tmp_path / "other.csv")
+
+
+@pytest.mark.parametrize("record_format", [1, 2])
+@pytest.mark.parametrize("ids", IDS)
+def test_ids_that_only_count_the_rows_do_not_vouch_for_their_order(ids, record_format, text_model, tmp_path):
+    table = pd.DataFrame({"id": IDS[ids], "query": WORDS[:12], "caption": WORDS[12:24]})
+    table.to_csv(tmp_path / "items.csv", index=False)
+    other_column = ["--column", "query=caption"] if record_format == 2 else []
+    succeeds("embed", text_model, tmp_path / "items.csv", *other_column, "--out", tmp_path)
+    if record_format == 1:
+        make_format_1(tmp_path)
+    run = ["mine", tmp_path / "items.csv", "--queries", tmp_path / "queries.npy"]
+    succeeds(*run, "--out", tmp_path / "out.csv")
+    reversed_rows(table, ids).to_csv(tmp_path / "items.csv", index=False)
+    assert "Embed" in refuses(*run, "--out", tmp_path / "other.csv")
+
+
 def test_a_zero_vector_has_no_cosine(tmp_path):
     vectors = VECTORS * (np.arange(12) != 7)[:, None]
     table, relations = Embeddings(VECTORS, vectors), Relations(12, two_views=True)
@@ -85,9 +135,17 @@ def test_ids_that_lost_their_zeros_are_found_and_removed_rows_do_no_harm(tmp_pat
 
     project(tmp_path, TABLE.replace({"id": {"002": "01"}}))
     assert "could be '001' or '01'" in refuses(*run, "--out", tmp_path / "other.csv")
-    for line, message in {"a,b,positive": "has no row of this pair", "000,1.23E+11,positive": "rounded"}.items():
-        verdicts(tmp_path, line)
-        assert message in refuses(*run, "--out", tmp_path / "other.csv")
+    verdicts(tmp_path, "000,1.23E+11,positive")
+    assert "rounded" in refuses(*run, "--out", tmp_path / "other.csv")
+    verdicts(tmp_path, "a,b,positive")
+    assert "0 of 1 reviewed pairs" in succeeds(*run, "--out", tmp_path / "other.csv")
+
+
+def test_verdicts_on_removed_rows_whose_ids_were_taken_over_do_no_harm(audit, tmp_path):
+    rest = TABLE.iloc[2:].assign(id=TABLE["id"].to_numpy()[:-2])
+    run = [*project(tmp_path, rest), "--verdicts", audit / "verdicts.csv"]
+    assert "0 of 1 reviewed pairs" in succeeds(*run, "--out", tmp_path / "other.csv")
+    assert "001" in negatives_of(mined(tmp_path / "other.csv", *run)[0], "000")
 
 
 def test_verdicts_follow_their_items_when_ids_are_renumbered(audit, tmp_path):
@@ -129,6 +187,53 @@ def test_a_text_that_names_a_file_stays_text(tmp_path):
     succeeds("audit", "draw", tmp_path / "out.csv", "--out", tmp_path / "audit")
     assert not any("a secret" in file.read_text() for file in (tmp_path / "audit").iterdir())
     assert "requirements.txt" in (tmp_path / "audit/review.html").read_text()
+
+
+def test_a_column_of_texts_that_all_name_files_shows_its_cells(tmp_path):
+    names = [f"note{row}.{'txt' if row % 2 else 'md'}" for row in range(12)]
+    for name in names:
+        (tmp_path / name).write_text(f"a secret in {name}")
+    mined(tmp_path / "out.csv", *project(tmp_path, TABLE.assign(reference=names)))
+    succeeds("audit", "draw", tmp_path / "out.csv", "--out", tmp_path / "audit")
+    assert not any("a secret" in file.read_text() for file in (tmp_path / "audit").iterdir())
+    page = (tmp_path / "audit/review.html").read_text()
+    assert "note1.txt" in page
+    assert str(tmp_path) not in page
+
+
+def make_first_release(audit):
+    """Take from an audit what the first release did not write."""
+    record = json.loads((audit / "audit.json").read_text())
+    for pair in record["pairs"]:
+        del pair["anchor_hash"], pair["candidate_hash"]
+        for item in pair["items"].values():
+            del item["is_file"]
+    (audit / "audit.json").write_text(json.dumps(record))
+    ledger = pd.read_csv(audit / "verdicts.csv", dtype=str)
+    ledger.loc[:, :"audit"].to_csv(audit / "verdicts.csv", index=False)
+
+
+@pytest.mark.parametrize("items", ["texts", "files"])
+@pytest.mark.parametrize("migrated", [False, True])
+def test_the_verdicts_of_an_audit_without_hashes_follow_their_items(migrated, items, tmp_path):
+    table = TABLE
+    if items == "files":
+        table = TABLE.assign(reference=TABLE["reference"] + ".dat")
+        for name in table["reference"]:
+            (tmp_path / name).write_text(name)
+    audit = tmp_path / "audit"
+    mined(tmp_path / "out.csv", *project(tmp_path, table))
+    succeeds("audit", "draw", tmp_path / "out.csv", "--out", audit, "--budget", 200)
+    succeeds("audit", "add", audit, verdicts(tmp_path, "000,001,positive"))
+    make_first_release(audit)
+    ledger = audit / "verdicts.csv"
+    expected = [["011", "010", "positive"]]
+    if migrated:
+        succeeds("audit", "add", audit, verdicts(tmp_path, "002,003,unknown"))
+        ledger = shutil.copy(ledger, tmp_path / "alone.csv")
+        expected.append(["009", "008", "unknown"])
+    renumbered = table.iloc[::-1].assign(id=TABLE["id"].to_numpy())
+    assert mined(tmp_path / "out.csv", *project(tmp_path, renumbered), "--verdicts", ledger)[1]["verdicts"] == expected
 
 
 def test_a_run_keeps_its_verdicts_and_passes_them_on(pictures, finished, tmp_path):
