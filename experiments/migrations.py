@@ -1,6 +1,7 @@
 """Brings what earlier releases stored up to date. Old behaviour is written out as explicit settings.
 
-Each function takes stored content and the number of its format. It may be applied again to its own result.
+Each function takes stored content and, unless that content tells it, the number of its format. It may be applied again
+to its own result. The hashes that an old audit's record lacks are derived in `data.audit_hashes`.
 """
 
 import csv
@@ -51,13 +52,7 @@ def recipe(settings: dict[str, Any], stored_format: int) -> dict[str, Any]:
     _fill(_section(settings, "optimizer"), {"weight_decay_on": "all"})
     for kind, default in DEFAULT_PARTS.items():
         part = _section(settings, kind)
-        found = parts.find(kind, part.setdefault("use", default))
-        if issubclass(found, Images) and "fallback_size" in part:
-            _fill(part, {"size": part.pop("fallback_size")})
-        accepted = inspect.signature(found).parameters
-        for base, old in PARTS_OF_FORMAT_1.items():
-            if issubclass(found, base):
-                _fill(part, {key: value for key, value in old.items() if key in accepted})
+        _fill_part(part, parts.find(kind, part.setdefault("use", default)))
     return settings
 
 
@@ -79,7 +74,13 @@ def checkpoint_header(header: dict[str, Any], stored_format: int) -> dict[str, A
 
 
 def value_in_study(key: str, asked: Any, stored_format: int) -> Any:
-    """Return what a recipe's `key`, which is now `asked`, was in a study whose ledger does not have it."""
+    """Return the value that a setting had in a study whose stored state does not name it, or None.
+
+    Args:
+        key: The recipe's dotted key.
+        asked: Its value now.
+        stored_format: The format of the study's state.
+    """
     if stored_format > 1:
         return None
     old: dict[str, Any] = {f"data.{name}": value for name, value in DATA_OF_FORMAT_1.items()}
@@ -91,14 +92,16 @@ def value_in_study(key: str, asked: Any, stored_format: int) -> Any:
 
 def study_definition(definition: dict[str, Any], stored_format: int) -> dict[str, Any]:
     """Return the settings by dotted key that a study was started with."""
-    no_radius = not definition.get("data.positive_within") and definition.get("data.negative_beyond", 0) is None
-    return definition | {"data.negative_beyond": 0.0} if stored_format == 1 and no_radius else definition
+    has_no_radius = not definition.get("data.positive_within") and definition.get("data.negative_beyond", 0) is None
+    if stored_format == 1 and has_no_radius:
+        return definition | {"data.negative_beyond": 0.0}
+    return definition
 
 
-def mining_order(order: dict[str, Any], stored_format: int) -> dict[str, Any]:
-    """Return the settings in a record of `hardneg mine`."""
+def mining_settings(settings: dict[str, Any], stored_format: int) -> dict[str, Any]:
+    """Return the settings in a record of `hardneg mine`, with those that its format had without saying so."""
     if stored_format > 1:
-        return order
+        return settings
     old = {
         "checks_input": False,
         "as_published": False,
@@ -107,9 +110,9 @@ def mining_order(order: dict[str, Any], stored_format: int) -> dict[str, Any]:
         "na_labels": "real",
         "held_out": "mine-if-split",
     }
-    if order["negative_beyond"] is None and not order["positive_within"]:
+    if settings["negative_beyond"] is None and not settings["positive_within"]:
         old["negative_beyond"] = 0.0
-    return order | old
+    return settings | old
 
 
 def verdict_ledger(ledger: bytes, audit_record: dict[str, Any]) -> bytes:
@@ -141,17 +144,23 @@ def verdict_ledger(ledger: bytes, audit_record: dict[str, Any]) -> bytes:
 
 
 def model_hash_of_format_1(encoder_settings: dict[str, Any], inputs: Inputs, towers: nn.Module) -> str:
-    """Return the hash by which a record of format 1 knows its model."""
+    """Return the hash by which a record of format 1 knows its model.
+
+    Args:
+        encoder_settings: The recipe's section `encoder`.
+        inputs: How the model reads items.
+        towers: The model's encoders, with their weights.
+    """
     encoder: Any = towers.encoder
-    added = ("trust_remote_code", "as_published") if isinstance(encoder, TextEncoder) else ()
-    settings = {key: value for key, value in encoder_settings.items() if key not in ("name", *added)}
+    is_text = isinstance(encoder, TextEncoder)
+    ignored = ("name", "trust_remote_code", "as_published") if is_text else ("name",)
+    settings = {key: value for key, value in encoder_settings.items() if key not in ignored}
+    # The inputs have since gained arguments, which their description must not show.
     described_inputs = re.sub(r", (resize='squash', )?bits=16.*\)$", ")", repr(inputs))
-    pooling = encoder.pipeline[1].pooling_mode if added else getattr(encoder, "pooling", None)
+    pooling = encoder.pipeline[1].pooling_mode if is_text else getattr(encoder, "pooling", None)
     tokenizer = getattr(getattr(encoder, "tokenizer", None), "backend_tokenizer", None)
-    described = [
-        [settings, described_inputs, repr(towers), pooling],
-        tokenizer and sorted(tokenizer.get_vocab().items()),
-    ]
+    vocabulary = sorted(tokenizer.get_vocab().items()) if tokenizer else None
+    described = [[settings, described_inputs, repr(towers), pooling], vocabulary]
     digest = hashlib.sha256(json.dumps(described).encode())
     for weights in towers.state_dict().values():
         digest.update(weights.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy())
@@ -159,12 +168,24 @@ def model_hash_of_format_1(encoder_settings: dict[str, Any], inputs: Inputs, tow
 
 
 def _section(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    """Return a section of a recipe's settings, which is added if it is missing."""
     if not isinstance(settings.get(name), dict):
         settings[name] = {}
     return settings[name]
 
 
+def _fill_part(part: dict[str, Any], part_class: type) -> None:
+    """Give a part of a recipe the arguments of format 1, as far as its class, which may be the user's, takes them."""
+    if issubclass(part_class, Images) and "fallback_size" in part:
+        _fill(part, {"size": part.pop("fallback_size")})
+    accepted = inspect.signature(part_class).parameters
+    for base, old_arguments in PARTS_OF_FORMAT_1.items():
+        if issubclass(part_class, base):
+            _fill(part, {key: value for key, value in old_arguments.items() if key in accepted})
+
+
 def _fill(section: dict[str, Any], defaults: dict[str, Any]) -> None:
+    """Set the keys that are missing or None."""
     for key, value in defaults.items():
         if section.get(key) is None:
             section[key] = value

@@ -1,14 +1,15 @@
-"""An audit's folder, and its ledger of verdicts. docs/audit.md describes its files."""
+"""An audit's folder, and its ledger: the file that keeps every verdict. docs/audit.md describes the files."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from hardneg.experiments import migrations
 from hardneg.experiments.data import audit_hashes, verdicts
+from hardneg.experiments.data.audit_hashes import AUDIT_FORMAT, AUDIT_LEDGER, AUDIT_RECORD
 from hardneg.experiments.data.verdict_rows import PAIR, with_restored_ids
 from hardneg.experiments.data.verdicts import FIELDS
 from hardneg.experiments.io import writing
@@ -18,99 +19,178 @@ from hardneg.experiments.io.tables import read_table
 from hardneg.experiments.mining.record import file_hash
 from hardneg.miners import InputError
 
-FORMAT = 1
-RECORD, LEDGER, PAGE, SHEET = "audit.json", "verdicts.csv", "review.html", "review.csv"
-DISPUTES, REPORT, RESULT = "disputes.html", "report.html", "result.json"
-MOST = 10_000  # pairs in one audit
+PAGE = "review.html"
+SHEET = "review.csv"
+DISPUTES = "disputes.html"
+REPORT = "report.html"
+RESULT = "result.json"
+FILES = (AUDIT_RECORD, AUDIT_LEDGER, PAGE, SHEET, DISPUTES, REPORT, RESULT)
+MOST_PAIRS = 10_000  # in one audit
+
+
+class _Answer(NamedTuple):
+    """One reviewer's verdict on one pair. An unknown time is NaT, which is neither earlier nor later than another."""
+
+    verdict: str | None = None
+    time: Any = pd.NaT
 
 
 @dataclass(frozen=True)
 class Audit:
+    """An audit whose pairs are drawn.
+
+    Attributes:
+        storage: Its folder.
+        record: The content of its audit.json: the drawn pairs with their items, and the manifest's ids.
+    """
+
     storage: Storage
-    content: dict[str, Any]  # of its record
+    record: dict[str, Any]
 
     @classmethod
     def open(cls, location: str) -> Audit:
-        if RECORD not in (storage := Storage(location)).names():
-            raise InputError(f"{storage} is not an audit's folder: it has no {RECORD}. Start with hardneg audit draw.")
-        return cls(storage, audit_hashes.record_with_hashes(read_json(storage, RECORD, FORMAT)))
+        """Return the audit in a folder.
+
+        Raises:
+            InputError: If the folder has no audit's record, or a damaged one.
+        """
+        storage = Storage(location)
+        if AUDIT_RECORD not in storage.names():
+            raise InputError(
+                f"{storage} is not an audit's folder: it has no {AUDIT_RECORD}. Start with hardneg audit draw."
+            )
+        return cls(storage, audit_hashes.record_with_hashes(read_json(storage, AUDIT_RECORD, AUDIT_FORMAT)))
 
     @property
     def pairs(self) -> pd.DataFrame:
-        return pd.DataFrame(self.content["pairs"])
+        """The drawn pairs, one in each row."""
+        return pd.DataFrame(self.record["pairs"])
 
     def lines(self) -> pd.DataFrame:
-        path = self.storage.on_disk() / LEDGER
-        return (
-            self._checked(path, read_table(path, FIELDS, may_be_empty=True))
-            if path.exists()
-            else pd.DataFrame(columns=FIELDS, dtype=str)
-        )
+        """Return the lines of the ledger, oldest first, with all the `FIELDS`."""
+        path = self.storage.on_disk() / AUDIT_LEDGER
+        if not path.exists():
+            return pd.DataFrame(columns=FIELDS, dtype=str)
+        return self._checked_lines(path, read_table(path, FIELDS, may_be_empty=True))
 
     def add(self, path: Path, reviewer: str | None, role: str | None) -> int:
-        """Append a file's verdicts, less those that say nothing new. Without a name, each file is a reviewer."""
+        """Append a file's verdicts to the ledger, except those that say nothing new.
+
+        Args:
+            path: The review page's export, a filled-in sheet, or another ledger.
+            reviewer: The name for the lines that have none. With None, the file counts as a reviewer of its own.
+            role: If given, the role for every line.
+
+        Returns:
+            The number of verdicts that are new or changed.
+
+        Raises:
+            InputError: If the file has no verdict, a bad one, or an unknown pair or id. Nothing is added then.
+        """
         table = read_table(path, [*FIELDS, "pair"])
         saved_at = datetime.fromtimestamp(path.stat().st_mtime, UTC).isoformat(timespec="milliseconds")
-        if "pair" in table:  # a spreadsheet may have turned the id 007 into 7
-            known = self.pairs.set_index("pair")
-            if len(strange := table.loc[~table["pair"].isin(["", *known.index]), "pair"]):
-                raise InputError(f"{path}: the pair {strange.iloc[0]!r} is not of the audit in {self.storage}.")
-            ids = {name: writing.escaped(known[name]).reindex(table["pair"]).set_axis(table.index) for name in PAIR}
-            table = table.assign(**{name: ids[name].fillna(table.get(name, "")) for name in PAIR})
-        given = {"reviewer": reviewer or f"{path.stem}-{file_hash(path)[:6]}", "role": role or ""}
-        table = table.assign(**{k: table[k].replace("", v) if k in table else v for k, v in given.items()})
-        lines = self._checked(path, table.assign(role=role) if role else table)
+        if "pair" in table:
+            table = self._with_ids_of_pairs(path, table)
+        reviewer = reviewer or f"{path.stem}-{file_hash(path)[:6]}"
+        table = table.assign(reviewer=table["reviewer"].replace("", reviewer) if "reviewer" in table else reviewer)
+        if role:
+            table = table.assign(role=role)
+        lines = self._checked_lines(path, table)
         if lines.empty:
             raise InputError(f"{path} holds no verdict yet. Fill in positive, negative or unknown.")
-        ids = pd.Index([*self.content["training"], *self.content["held_out"]])
-        for name in PAIR:  # a typing mistake, unless another audit has checked the line
-            sound = lines[name].isin(ids) | lines[name].str.startswith(verdicts.CORPUS)
-            sound |= (lines["audit"] != "") & bool(sound.any())
-            for pair in lines.loc[~sound, PAIR].head(1).itertuples(index=False, name=None):
-                raise InputError(f"{path}, pair {pair}: the manifest has no row with this {name}.")
+        self._refuse_unknown_ids(path, lines)
         with self.storage.locked():
             return self.append(lines, saved_at)
 
-    def _checked(self, path: Path, table: pd.DataFrame) -> pd.DataFrame:
-        ids = pd.Index([*self.content["training"], *self.content["held_out"]])
-        return with_restored_ids(verdicts.read_lines(path, table), ids, path)
-
     def append(self, lines: pd.DataFrame, saved_at: str = "") -> int:
-        """Append the lines that are newer than their reviewer's standing ones, and count those that change a verdict.
+        """Append the lines that are no older than their reviewer's last ones on the same pairs.
 
         Args:
             lines: Verdicts, with all the `FIELDS`.
             saved_at: The time of the lines that do not say when they were answered.
+
+        Returns:
+            The number of verdicts that are new or changed.
         """
-        dated = (lines["answered_at"] != "").to_numpy()
+        is_dated = (lines["answered_at"] != "").to_numpy()
         lines = lines.assign(answered_at=lines["answered_at"].replace("", saved_at))
-        old = self.lines()
-        both = verdicts.unordered(pd.concat([old, lines], ignore_index=True), self.content["two_views"])
-        keys = list(verdicts.with_one_name_each(both)[[*PAIR, "role", "reviewer"]].itertuples(index=False))
-        times = pd.to_datetime(both["answered_at"], errors="coerce", utc=True, format="ISO8601").tolist()
-        answers = list(zip(both["verdict"], times, strict=True))
-        before = dict(zip(keys[: len(old)], answers, strict=False))
-        standing, chosen = dict(before), {}
-        for at in range(len(old), len(both)):
-            if not times[at] < standing.get(keys[at], (None, pd.NaT))[1]:
-                standing[keys[at]] = answers[at]
-                chosen[keys[at]] = at - len(old)
-        changed = {key for key in chosen if before.get(key, [None])[0] != standing[key][0]}
-        # A verdict that was given again is kept with its new time, so that no export from in between can undo it.
-        repeated = {key for key, at in chosen.items() if dated[at] and before.get(key) != standing[key]}
-        renamed = {key for key, at in chosen.items() if lines["alias"].iloc[at] not in {"", *old["alias"]}}
-        self.write_lines(lines.iloc[sorted(chosen[key] for key in changed | repeated | renamed)])
-        return len(changed)
+        old_lines = self.lines()
+        answers = self._keyed_answers(pd.concat([old_lines, lines], ignore_index=True))
+        before = dict(answers[: len(old_lines)])
+        after = dict(before)
+        newest_lines = {}
+        for number, (key, answer) in enumerate(answers[len(old_lines) :]):
+            is_outdated = answer.time < after.get(key, _Answer()).time
+            if not is_outdated:
+                after[key] = answer
+                newest_lines[key] = number
+
+        known_aliases = {"", *old_lines["alias"]}
+        kept = []
+        changed_count = 0
+        for key, number in newest_lines.items():
+            is_changed = before.get(key, _Answer()).verdict != after[key].verdict
+            # A verdict that was given again is kept with its new time, so that no export from in between can undo it.
+            is_repeated = is_dated[number] and before.get(key) != after[key]
+            names_an_alias = lines["alias"].iloc[number] not in known_aliases
+            if is_changed or is_repeated or names_an_alias:
+                kept.append(number)
+            if is_changed:
+                changed_count += 1
+        self.write_lines(lines.iloc[sorted(kept)])
+        return changed_count
 
     def write_lines(self, lines: pd.DataFrame) -> None:
-        """The old lines stay as they are, and the file is replaced whole, so that a kill cannot leave half a line."""
+        """Append all these lines to the ledger, with this audit's id and their items' hashes where they have none.
+
+        The file is replaced whole, so that a kill cannot leave half a line.
+
+        Raises:
+            InputError: If the ledger's header was changed.
+        """
         header = ",".join(FIELDS).encode()
-        old = self.storage.read(LEDGER) if LEDGER in self.storage.names() else header + b"\n"
-        old = migrations.verdict_ledger(old, self.content)
-        if old.splitlines()[:1] != [header]:
-            raise InputError(f"{self.storage}/{LEDGER} must begin with {header.decode()}. Add verdicts with audit add.")
+        ledger = self.storage.read(AUDIT_LEDGER) if AUDIT_LEDGER in self.storage.names() else header + b"\n"
+        ledger = migrations.verdict_ledger(ledger, self.record)
+        if ledger.splitlines()[:1] != [header]:
+            raise InputError(
+                f"{self.storage}/{AUDIT_LEDGER} must begin with {header.decode()}. Add verdicts with audit add."
+            )
+        if not ledger.endswith(b"\n"):
+            ledger += b"\n"
         table = lines.reindex(columns=FIELDS, fill_value="").astype(str)
-        table = table.assign(audit=table["audit"].replace("", self.content["id"]), hardneg_format=str(verdicts.FORMAT))
-        table = audit_hashes.with_drawn_hashes(table, self.content)
-        new = table.apply(writing.escaped).to_csv(header=False, index=False)
-        self.storage.write(LEDGER, old + b"\n" * (not old.endswith(b"\n")) + new.encode())
+        table = table.assign(audit=table["audit"].replace("", self.record["id"]), hardneg_format=str(verdicts.FORMAT))
+        table = audit_hashes.with_drawn_hashes(table, self.record)
+        added = table.apply(writing.escaped).to_csv(header=False, index=False)
+        self.storage.write(AUDIT_LEDGER, ledger + added.encode())
+
+    def _checked_lines(self, path: Path, table: pd.DataFrame) -> pd.DataFrame:
+        return with_restored_ids(verdicts.read_lines(path, table), audit_hashes.ids_of_audit(self.record), path)
+
+    def _with_ids_of_pairs(self, path: Path, table: pd.DataFrame) -> pd.DataFrame:
+        """Take each line's ids from the drawn pair that it names, since a spreadsheet may have turned 007 into 7."""
+        drawn = self.pairs.set_index("pair")
+        unknown = table.loc[~table["pair"].isin(["", *drawn.index]), "pair"]
+        if len(unknown):
+            raise InputError(f"{path}: the pair {unknown.iloc[0]!r} is not of the audit in {self.storage}.")
+        for name in PAIR:
+            ids = writing.escaped(drawn[name]).reindex(table["pair"]).set_axis(table.index)
+            table = table.assign(**{name: ids.fillna(table.get(name, ""))})
+        return table
+
+    def _refuse_unknown_ids(self, path: Path, lines: pd.DataFrame) -> None:
+        """An id that the manifest lacks is a typing mistake, unless another audit has checked the line."""
+        ids = audit_hashes.ids_of_audit(self.record)
+        for name in PAIR:
+            is_sound = lines[name].isin(ids) | lines[name].str.startswith(verdicts.CORPUS)
+            if is_sound.any():  # otherwise the file is about another table
+                is_sound |= lines["audit"] != ""
+            if not is_sound.all():
+                pair = tuple(lines.loc[~is_sound, PAIR].iloc[0])
+                raise InputError(f"{path}, pair {pair}: the manifest has no row with this {name}.")
+
+    def _keyed_answers(self, lines: pd.DataFrame) -> list[tuple[tuple[Any, ...], _Answer]]:
+        """Return each line's answer, after a key that is equal for one reviewer's lines on one pair."""
+        lines = verdicts.with_one_name_each(verdicts.unordered(lines, self.record["two_views"]))
+        keys = lines[[*PAIR, "role", "reviewer"]].itertuples(index=False, name=None)
+        times = pd.to_datetime(lines["answered_at"], errors="coerce", utc=True, format="ISO8601").tolist()
+        return [(key, _Answer(verdict, time)) for key, verdict, time in zip(keys, lines["verdict"], times, strict=True)]

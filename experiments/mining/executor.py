@@ -1,4 +1,4 @@
-"""Where `mine` does its independent tasks."""
+"""Runs the independent tasks of `mine`: chunks of items to embed, and blocks of anchors to search."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -11,11 +11,20 @@ from hardneg.miners.distributed import WorkerGroup
 class Executor:
     """Does the tasks in this process. A subclass spreads them over a cluster."""
 
-    def __call__(self, make: Callable[..., Any], arguments: tuple[Any, ...], tasks: Iterable[Any]) -> Iterator[Any]:
-        """Yield each task's result, in order. `make(*arguments)` gives a worker, which is called with each task."""
+    def __call__(
+        self, make_worker: Callable[..., Any], arguments: tuple[Any, ...], tasks: Iterable[Any]
+    ) -> Iterator[Any]:
+        """Yield each task's result, in the order of the tasks.
+
+        Args:
+            make_worker: Returns a worker, which is then called with each task. Without tasks, none is made.
+            arguments: Those of `make_worker`.
+            tasks: They are taken as they are needed, so this may be a generator of large ones.
+        """
         worker = None
         for task in tasks:
-            worker = worker or make(*arguments)
+            if worker is None:
+                worker = make_worker(*arguments)
             yield worker(task)
 
     def best_precision(self) -> Precision:

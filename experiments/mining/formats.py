@@ -9,10 +9,26 @@ import pandas as pd
 
 ANCHORS_AT_ONCE = 16_384
 
+Columns = dict[str, Any]  # a block of a table, by the columns' names
+
 
 @dataclass(frozen=True)
 class MinedTable:
-    """For each anchor, its row, its positive's and its negatives'. Texts and ids are by row, and -1 is no row."""
+    """The mined rows of A anchors, with the ids and texts that the formats write. The row -1 stands for none.
+
+    Attributes:
+        anchors: The [A] anchors' rows.
+        positives: The [A] rows of their nearest positives.
+        positive_scores: The [A] scores of those positives.
+        negatives: The [A, K] rows of their negatives.
+        scores: The [A, K] scores of those negatives.
+        ids: Each row's id.
+        queries: Each row's query.
+        documents: Each row's reference or, with one view, its query.
+        query_contents: For each row, a number that rows with the same query share.
+        names: What the input called its columns of anchors and of positives.
+        extras: For each row, what FlagEmbedding reads beside the texts.
+    """
 
     anchors: np.ndarray
     positives: np.ndarray
@@ -22,106 +38,150 @@ class MinedTable:
     ids: pd.Series
     queries: pd.Series
     documents: pd.Series
-    contents: np.ndarray  # of the queries
+    query_contents: np.ndarray
     names: tuple[str, str]
-    extras: pd.DataFrame  # what FlagEmbedding reads beside the texts
+    extras: pd.DataFrame
 
     def usable(self, format: str) -> np.ndarray:
-        """Which anchors a format has room for."""
-        found = self.negatives[:, -1 if format == "n-tuple" else 0] >= 0
-        return found if format == "pairs" else found & (self.positives >= 0)
+        """Return an [A] mask of the anchors that have the positive and the negatives that a format needs."""
+        last_needed = -1 if format == "n-tuple" else 0
+        has_negatives = self.negatives[:, last_needed] >= 0
+        if format == "pairs":
+            return has_negatives
+        return has_negatives & (self.positives >= 0)
 
-    def tables(self, format: str, with_scores: bool) -> Iterator[dict[str, Any]]:
-        """Columns, for a block of anchors at a time. There is always one block."""
-        at = np.flatnonzero(
-            self.usable(format) | (self.positives >= 0) & (format in ("labeled-pair", "flag-embedding"))
-        )
-        pieces = 1 if format == "flag-embedding" else 1 + len(at) // ANCHORS_AT_ONCE
-        return (WRITERS[format](self, block, with_scores) for block in np.array_split(at, pieces))
+    def tables(self, format: str, with_scores: bool) -> Iterator[Columns]:
+        """Return the columns of a format, for a block of anchors at a time. There is always at least one block."""
+        written = self.usable(format)
+        if format in ("labeled-pair", "flag-embedding"):  # these keep a positive that has no negatives of its own
+            written = written | (self.positives >= 0)
+        chosen = np.flatnonzero(written)
+        # FlagEmbedding's lines join the anchors that share a query, so they must all be in one block.
+        block_count = 1 if format == "flag-embedding" else 1 + len(chosen) // ANCHORS_AT_ONCE
+        return (WRITERS[format](self, block, with_scores) for block in np.array_split(chosen, block_count))
 
-    def each_pair(self, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        anchor, place = np.nonzero(self.negatives[at] >= 0)
-        return at[anchor], place
 
-    def pair_texts(self, at: np.ndarray) -> dict[str, Any]:
-        return {self.names[0]: _take(self.queries, self.anchors[at]), self.names[1]: self.document(self.positives[at])}
-
-    def document(self, rows: np.ndarray) -> Any:
-        return _take(self.documents, rows)
-
-    def all_scores(self, at: int) -> list[float]:
-        return _short(np.r_[self.positive_scores[at], self.scores[at][self.negatives[at] >= 0]])
+def has_lists(format: str, with_scores: bool) -> bool:
+    """Return whether the format has cells that are lists, which CSV cannot hold."""
+    return format in ("labeled-list", "flag-embedding") or (with_scores and format in ("triplet", "n-tuple"))
 
 
 def _take(texts: pd.Series, rows: np.ndarray) -> Any:
     return texts.array.take(rows)
 
 
-def _short(scores: np.ndarray) -> list[float]:
-    """With the digits that float32 holds."""
+def _rounded(scores: np.ndarray) -> list[float]:
+    """Return the scores with only the digits that float32 holds."""
     return [float(f"{score:.7g}") for score in scores.tolist()]
 
 
-def _pairs(result: MinedTable, at: np.ndarray, _: bool) -> dict[str, Any]:
-    at, place = result.each_pair(at)
+def _each_pair(mined: MinedTable, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the anchor of each mined pair in the block, and its negative's rank from 0."""
+    in_block, ranks = np.nonzero(mined.negatives[block] >= 0)
+    return block[in_block], ranks
+
+
+def _anchor_and_positive(mined: MinedTable, anchors: np.ndarray) -> Columns:
+    anchor_name, positive_name = mined.names
     return {
-        "anchor_id": _take(result.ids, result.anchors[at]),
-        "negative_id": _take(result.ids, result.negatives[at, place]),
-        "rank": place + 1,
-        "score": result.scores[at, place].astype(np.float32),
-        "positive_score": result.positive_scores[at].astype(np.float32),
+        anchor_name: _take(mined.queries, mined.anchors[anchors]),
+        positive_name: _take(mined.documents, mined.positives[anchors]),
     }
 
 
-def _triplets(result: MinedTable, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
-    at, place = result.each_pair(at)
-    columns = result.pair_texts(at) | {"negative": result.document(result.negatives[at, place])}
-    both = np.column_stack([result.positive_scores[at], result.scores[at, place]])
-    return columns | ({"scores": [_short(pair) for pair in both]} if with_scores else {})
+def _scores_of(mined: MinedTable, anchor: int) -> list[float]:
+    """Return the score of an anchor's positive, and then those of its negatives."""
+    negative_scores = mined.scores[anchor][mined.negatives[anchor] >= 0]
+    return _rounded(np.r_[mined.positive_scores[anchor], negative_scores])
 
 
-def _tuples(result: MinedTable, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
-    negatives = {f"negative_{n}": result.document(rows) for n, rows in enumerate(result.negatives[at].T, 1)}
-    return result.pair_texts(at) | negatives | ({"scores": list(map(result.all_scores, at))} if with_scores else {})
-
-
-def _labeled_pairs(result: MinedTable, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
-    rows = np.column_stack([result.positives[at], result.negatives[at]])
-    anchor, place = np.nonzero(rows >= 0)
-    columns = {
-        result.names[0]: _take(result.queries, result.anchors[at[anchor]]),
-        result.names[1]: result.document(rows[anchor, place]),
+def _pairs(mined: MinedTable, block: np.ndarray, with_scores: bool) -> Columns:
+    """This format always has scores."""
+    anchors, ranks = _each_pair(mined, block)
+    return {
+        "anchor_id": _take(mined.ids, mined.anchors[anchors]),
+        "negative_id": _take(mined.ids, mined.negatives[anchors, ranks]),
+        "rank": ranks + 1,
+        "score": mined.scores[anchors, ranks].astype(np.float32),
+        "positive_score": mined.positive_scores[anchors].astype(np.float32),
     }
-    scores = np.column_stack([result.positive_scores[at], result.scores[at]])[anchor, place]
-    return columns | ({"score": scores.astype(np.float32)} if with_scores else {"label": (place == 0).astype(int)})
 
 
-def _labeled_lists(result: MinedTable, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
-    texts = iter(result.document((rows := np.column_stack([result.positives[at], result.negatives[at]]))[rows >= 0]))
-    lists = [[next(texts) for _ in range(count)] for count in (rows >= 0).sum(axis=1)]
-    columns = result.pair_texts(at) | {result.names[1]: lists}
+def _triplets(mined: MinedTable, block: np.ndarray, with_scores: bool) -> Columns:
+    anchors, ranks = _each_pair(mined, block)
+    columns = _anchor_and_positive(mined, anchors)
+    columns["negative"] = _take(mined.documents, mined.negatives[anchors, ranks])
     if with_scores:
-        return columns | {"scores": list(map(result.all_scores, at))}
-    return columns | {"labels": [[1] + [0] * (len(texts) - 1) for texts in lists]}
+        scores = np.column_stack([mined.positive_scores[anchors], mined.scores[anchors, ranks]])
+        columns["scores"] = [_rounded(pair) for pair in scores]
+    return columns
 
 
-def _flag_embedding(result: MinedTable, at: np.ndarray, with_scores: bool) -> dict[str, Any]:
+def _tuples(mined: MinedTable, block: np.ndarray, with_scores: bool) -> Columns:
+    columns = _anchor_and_positive(mined, block)
+    for number, rows in enumerate(mined.negatives[block].T, 1):
+        columns[f"negative_{number}"] = _take(mined.documents, rows)
+    if with_scores:
+        columns["scores"] = [_scores_of(mined, anchor) for anchor in block]
+    return columns
+
+
+def _labeled_pairs(mined: MinedTable, block: np.ndarray, with_scores: bool) -> Columns:
+    anchor_name, document_name = mined.names
+    rows = np.column_stack([mined.positives[block], mined.negatives[block]])
+    in_block, positions = np.nonzero(rows >= 0)
+    columns = {
+        anchor_name: _take(mined.queries, mined.anchors[block[in_block]]),
+        document_name: _take(mined.documents, rows[in_block, positions]),
+    }
+    if with_scores:
+        scores = np.column_stack([mined.positive_scores[block], mined.scores[block]])
+        columns["score"] = scores[in_block, positions].astype(np.float32)
+    else:
+        columns["label"] = (positions == 0).astype(int)
+    return columns
+
+
+def _labeled_lists(mined: MinedTable, block: np.ndarray, with_scores: bool) -> Columns:
+    rows = np.column_stack([mined.positives[block], mined.negatives[block]])
+    texts = iter(_take(mined.documents, rows[rows >= 0]))
+    lists = [[next(texts) for _ in range(count)] for count in (rows >= 0).sum(axis=1)]
+    columns = _anchor_and_positive(mined, block)
+    columns[mined.names[1]] = lists
+    if with_scores:
+        columns["scores"] = [_scores_of(mined, anchor) for anchor in block]
+    else:
+        columns["labels"] = [[1] + [0] * (len(documents) - 1) for documents in lists]
+    return columns
+
+
+def _flag_embedding(mined: MinedTable, block: np.ndarray, with_scores: bool) -> Columns:
     """A line for each query. Its negatives are those of its weakest positive, so the margin holds for them all."""
-    documents, lines = result.documents.to_numpy(object), []
-    for same in pd.Series(at).groupby(result.contents[result.anchors[at]], sort=False).indices.values():
-        weakest = at[same][np.argmin(result.positive_scores[at[same]])]
-        if len(negatives := result.negatives[weakest][result.negatives[weakest] >= 0]):
-            positives = dict(zip(documents[result.positives[at[same]]], result.positive_scores[at[same]], strict=True))
-            scores = _short(np.array(list(positives.values()))), result.all_scores(weakest)[1:]
-            lines.append((result.anchors[at[same[0]]], list(positives), documents[negatives].tolist(), *scores))
-    names = ["query", "pos", "neg", "pos_scores", "neg_scores"][: 3 + 2 * with_scores]
-    columns: dict[str, Any] = {name: [line[place] for line in lines] for place, name in enumerate(names)}
-    rows = np.array(columns["query"], int)
-    extras = {str(name): _take(cells, rows) for name, cells in result.extras.items()}
-    return columns | {"query": _take(result.queries, rows)} | extras
+    documents = mined.documents.to_numpy(object)
+    query_rows = []
+    lists: dict[str, list[Any]] = {"pos": [], "neg": [], "pos_scores": [], "neg_scores": []}
+    by_query = pd.Series(block).groupby(mined.query_contents[mined.anchors[block]], sort=False)
+    for in_block in by_query.indices.values():
+        anchors = block[in_block]
+        weakest = anchors[np.argmin(mined.positive_scores[anchors])]
+        negatives = mined.negatives[weakest][mined.negatives[weakest] >= 0]
+        if not len(negatives):  # FlagEmbedding's trainer fails on an empty list
+            continue
+        score_by_text = dict(zip(documents[mined.positives[anchors]], mined.positive_scores[anchors], strict=True))
+        query_rows.append(mined.anchors[anchors[0]])
+        lists["pos"].append(list(score_by_text))
+        lists["neg"].append(documents[negatives].tolist())
+        lists["pos_scores"].append(_rounded(np.array(list(score_by_text.values()))))
+        lists["neg_scores"].append(_scores_of(mined, weakest)[1:])
+    if not with_scores:
+        del lists["pos_scores"], lists["neg_scores"]
+    rows = np.array(query_rows, int)
+    extras = {str(name): _take(cells, rows) for name, cells in mined.extras.items()}
+    return {"query": _take(mined.queries, rows), **lists, **extras}
 
 
-WRITERS: dict[str, Callable[[MinedTable, np.ndarray, bool], dict[str, Any]]] = {
+# Each takes the mined table, a block of positions among its anchors, and whether to write scores.
+WRITERS: dict[str, Callable[[MinedTable, np.ndarray, bool], Columns]] = {
     "pairs": _pairs,
     "triplet": _triplets,
     "n-tuple": _tuples,
@@ -129,7 +189,3 @@ WRITERS: dict[str, Callable[[MinedTable, np.ndarray, bool], dict[str, Any]]] = {
     "labeled-list": _labeled_lists,
     "flag-embedding": _flag_embedding,
 }
-
-
-def has_lists(format: str, with_scores: bool) -> bool:
-    return format in ("labeled-list", "flag-embedding") or (with_scores and format in ("triplet", "n-tuple"))

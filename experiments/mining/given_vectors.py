@@ -20,9 +20,10 @@ from hardneg.experiments.data.manifest import COLUMNS, Manifest
 from hardneg.experiments.data.views import View, read_view, text_hash
 from hardneg.experiments.inference import vector_folder
 from hardneg.experiments.io.table_files import column_name
-from hardneg.experiments.mining.rows import DOCUMENTS, MiningRows, inputs_for_given
+from hardneg.experiments.mining.corpus import DOCUMENTS
+from hardneg.experiments.mining.rows import MiningRows, inputs_for_given
 from hardneg.experiments.mining.settings import MiningSettings
-from hardneg.experiments.mining.vector_files import VectorRows, mapped
+from hardneg.experiments.mining.vector_files import VectorRows, open_vectors
 from hardneg.miners import InputError
 
 Record = dict[str, Any]  # as `vector_folder.record_beside` returns it
@@ -39,7 +40,7 @@ def given_vectors(rows: MiningRows, settings: MiningSettings) -> list[VectorRows
     _refuse_unequal_widths(paths + corpus_paths)
     corpus_size = len(rows.data) - rows.own_count
     for path in corpus_paths:
-        count = len(mapped(path))
+        count = len(open_vectors(path))
         if count != corpus_size:
             raise InputError(f"{path} has {count:,} vectors, but the corpus has {corpus_size:,} rows.")
         if settings.checks_input:
@@ -47,7 +48,7 @@ def given_vectors(rows: MiningRows, settings: MiningSettings) -> list[VectorRows
 
     vectors_by_view = []
     for view_number, path in enumerate(paths):
-        count = len(mapped(path))
+        count = len(open_vectors(path))
         positions = _positions_in_file(path, count, rows, view_number)
         record = vector_folder.record_beside(path)
         _refuse_other_ids(path, record, rows)
@@ -59,7 +60,7 @@ def given_vectors(rows: MiningRows, settings: MiningSettings) -> list[VectorRows
 
 
 def _refuse_unequal_widths(paths: list[Path]) -> None:
-    widths = {path: mapped(path).shape[1] for path in paths}
+    widths = {path: open_vectors(path).shape[1] for path in paths}
     if len(set(widths.values())) > 1:
         listing = ", ".join(f"{width} in {path}" for path, width in widths.items())
         raise InputError(f"The vectors differ in width: {listing}.")
@@ -82,7 +83,7 @@ def _misplaced(path: Path) -> str:
 def _refuse_other_ids(path: Path, record: Record, rows: MiningRows) -> None:
     manifest = rows.data.manifest
     ids = record.get("ids")
-    if ids and len(ids) == len(mapped(path)) == rows.own_count:
+    if ids and len(ids) == len(open_vectors(path)) == rows.own_count:
         manifest.refuse(manifest.column("id")[: rows.own_count] != np.array(ids, object), _misplaced(path))
 
 
@@ -136,7 +137,7 @@ def _compare_items(path: Path, record: Record, data: Dataset, view: View, positi
         InputError: If only some differ, or the items are in another order.
     """
     items = record.get("items", {}).get(path.name)
-    if not items or view.side not in data.manifest or len(items["cells"]) != len(mapped(path)):
+    if not items or view.side not in data.manifest or len(items["cells"]) != len(open_vectors(path)):
         return None
     embedded, current = _comparable_hashes(items, data.manifest, view)
     differs = embedded[positions] != current
@@ -190,7 +191,7 @@ def _readings_of_corpus(corpus: pd.DataFrame) -> Iterator[pd.DataFrame]:
     """Yield the corpus under each naming of its columns that `embed` may have been given. Format 1 does not say."""
     for table in (corpus, corpus.rename(columns={"_id": "id"})):
         yield table
-        for name in corpus.columns.intersection(DOCUMENTS):
+        for name in corpus.columns.intersection(list(DOCUMENTS)):
             for side in SIDES:
                 yield table.rename(columns={name: side})
 

@@ -1,5 +1,6 @@
-"""An order's rows, relations and vectors, loaded and checked."""
+"""Loads and checks all that a search for negatives needs: the rows, their relations and their vectors."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,18 +25,30 @@ from hardneg.experiments.mining.settings import MiningSettings
 from hardneg.experiments.runs.folder import Run
 from hardneg.miners import NEGATIVE, Embeddings, InputError, Relation, Relations
 
-CACHE = "hardneg-cache"  # beside the output
+CACHE = "hardneg-cache"  # the folder of a model's vectors, beside the output
 INHERITED = ("holdout", "positive_within", "negative_beyond", "labels", "na_labels")  # from the run, unless given
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class MiningInputs:
-    """`order` has its blanks filled in. `hashes` tell whether the inputs are still the same."""
+    """All that a search for negatives needs.
 
-    order: MiningSettings
-    source: MiningRows
+    Attributes:
+        settings: The user's, completed with those that were left to the model or to its run.
+        rows: The table and the corpus, and which rows are anchors and candidates.
+        relations: Says which pairs of rows are positive, negative or unknown.
+        embeddings: The rows' vectors, which are read from the disk as they are needed.
+        verdicts: One for each reviewed pair, or None.
+        hashes: Of the `data`, and of the `model` or the `vectors`. They tell whether the inputs are still the same.
+        embedder: The model, or None if the vectors were given.
+    """
+
+    settings: MiningSettings
+    rows: MiningRows
     relations: Relations
-    table: Embeddings
+    embeddings: Embeddings
     verdicts: pd.DataFrame | None
     hashes: dict[str, str]
     embedder: Embedder | None
@@ -43,97 +56,140 @@ class MiningInputs:
     @classmethod
     def load(
         cls,
-        order: MiningSettings,
+        settings: MiningSettings,
         folder: Path,
         progress: Progress,
-        spread: Executor | None = None,
+        executor: Executor | None = None,
         verdicts: pd.DataFrame | None = None,
         check: Callable[[MiningRows], None] = lambda _: None,
     ) -> MiningInputs:
-        """Settled `verdicts` stand in for the order's file. `check` may refuse the rows before they are embedded."""
-        made = vector_folder.record_beside(order.queries) if order.queries else {}
-        run = trained.run_at(order.model) if order.model else None
-        embedder = _model(order)
-        settings = _settings(order, run.recipe().data if run else DataSettings(**made.get("data", {})))
-        source = MiningRows.load(
-            order, settings, embedder.inputs if embedder else None, progress, _run_splits(run, made)
-        )
-        data = source.data
-        if data.manifest.places is None and (order.positive_within or order.negative_beyond):
-            raise InputError(f"A radius is given, but {order.manifest} has no positions.")
-        if data.manifest.places is None:  # a run's radii then mean nothing
-            settings = settings.model_copy(update={"positive_within": 0, "negative_beyond": None})
+        """Read the table, and open its vectors or embed it.
+
+        Args:
+            settings: What the user asked for.
+            folder: The output's folder, where a model's vectors are cached.
+            progress: Is told how far the reading and the embedding are.
+            executor: Does the embedding. With None, this process does.
+            verdicts: One for each pair, to be used in place of the settings' file and the run's own.
+            check: May refuse the rows before they are embedded.
+
+        Raises:
+            InputError: If the table, the vectors, the model or the verdicts cannot be used.
+        """
+        embed_record = vector_folder.record_beside(settings.queries) if settings.queries else {}
+        run = trained.run_at(settings.model) if settings.model else None
+        embedder = _load_model(settings)
+        inherited = run.recipe().data if run else DataSettings(**embed_record.get("data", {}))
+        data_settings = _data_settings(settings, inherited)
+        inputs = embedder.inputs if embedder else None
+        rows = MiningRows.load(settings, data_settings, inputs, progress, _run_splits(run, embed_record))
+        data = rows.data
+        if data.manifest.places is None:
+            if settings.positive_within or settings.negative_beyond:
+                raise InputError(f"A radius is given, but {settings.manifest} has no positions.")
+            # A run's radii mean nothing without positions.
+            data_settings = data_settings.model_copy(update={"positive_within": 0, "negative_beyond": None})
         if verdicts is None:
-            verdicts = _verdicts(order, _inherited_verdicts(run, embedder, made), data)
+            verdicts = _verdicts(settings, _inherited_verdicts(run, embedder, embed_record), data)
         relations = data.relations(
-            verdicts=None if verdicts is None else _over_copies(by_row(verdicts, data.manifest), data),
-            positive_within=settings.positive_within,
-            negative_beyond=settings.negative_beyond,
+            verdicts=None if verdicts is None else _extended_to_copies(by_row(verdicts, data.manifest), data),
+            positive_within=data_settings.positive_within,
+            negative_beyond=data_settings.negative_beyond,
         )
-        check(source)
+        check(rows)
 
-        metric = order.metric or (embedder.metric if embedder else made.get("metric", "cosine"))
-        order = replace(order, metric=metric, **{name: getattr(settings, name) for name in INHERITED})
-        hashes = {"data": data.digest(source.inputs)}
+        usual_metric = embedder.metric if embedder else embed_record.get("metric", "cosine")
+        metric = settings.metric or usual_metric
+        settings = replace(settings, metric=metric, **{name: getattr(data_settings, name) for name in INHERITED})
+        logger.info("Mining for %d anchors among %d rows, by %s.", len(rows.anchors), len(rows.candidates), metric)
+        hashes = {"data": data.digest(rows.inputs)}
         if embedder:
-            spread = spread or Executor()
+            executor = executor or Executor()
             if embedder.recipe.hardware.precision == "auto":
-                embedder.precision = spread.best_precision()
-            order = replace(order, precision=embedder.precision)
-            views = vector_cache.embedded(source, embedder, folder / CACHE, spread, progress)
+                embedder.precision = executor.best_precision()
+            settings = replace(settings, precision=embedder.precision)
+            vectors_by_view = vector_cache.embed_rows(rows, embedder, folder / CACHE, executor, progress)
         else:
-            views = given_vectors(source, order)
-        digest = views[0].digest(data, source.anchors, metric) + views[-1].digest(data, source.candidates, metric)
+            vectors_by_view = given_vectors(rows, settings)
+        queries = vectors_by_view[0]
+        references = vectors_by_view[-1]
+        # A model's vectors are hashed too, since that also checks them.
+        digest = queries.digest(data, rows.anchors, metric) + references.digest(data, rows.candidates, metric)
         hashes |= {"model": vector_cache.fingerprint(embedder)} if embedder else {"vectors": digest}
-        return cls(order, source, relations, Embeddings(views[0], views[-1], metric), verdicts, hashes, embedder)
+        return cls(settings, rows, relations, Embeddings(queries, references, metric), verdicts, hashes, embedder)
 
 
-def _model(order: MiningSettings) -> Embedder | None:
-    if not order.model:
+def _load_model(settings: MiningSettings) -> Embedder | None:
+    if not settings.model:
         return None
-    options = order.query_prompt, order.document_prompt, order.precision, order.trust_remote_code, order.as_published
-    return trained.load_model(trained.ModelChoice(order.model, *options))
+    choice = trained.ModelChoice(
+        settings.model,
+        settings.query_prompt,
+        settings.document_prompt,
+        settings.precision,
+        settings.trust_remote_code,
+        settings.as_published,
+    )
+    return trained.load_model(choice)
 
 
-def _settings(order: MiningSettings, of_the_run: DataSettings) -> DataSettings:
-    given = {name: value for name in INHERITED if (value := getattr(order, name)) is not None}
-    if "positive_within" in given and given["positive_within"] > (of_the_run.negative_beyond or 0):
-        of_the_run = of_the_run.model_copy(update={"negative_beyond": None})
-    return trained.settings_for(of_the_run, given | {"manifest": order.manifest})
+def _data_settings(settings: MiningSettings, inherited: DataSettings) -> DataSettings:
+    """Return the run's settings for data, overridden by those that the user gave."""
+    given = {name: getattr(settings, name) for name in INHERITED if getattr(settings, name) is not None}
+    if "positive_within" in given and given["positive_within"] > (inherited.negative_beyond or 0):
+        inherited = inherited.model_copy(update={"negative_beyond": None})  # it would lie within the new radius
+    return trained.settings_for(inherited, given | {"manifest": settings.manifest})
 
 
-def _inherited_verdicts(run: Run | None, embedder: Embedder | None, made: dict[str, Any]) -> pd.DataFrame | None:
-    """Those of the run that is the model, or that `made` the given vectors."""
+def _inherited_verdicts(
+    run: Run | None, embedder: Embedder | None, embed_record: dict[str, Any]
+) -> pd.DataFrame | None:
+    """Return the verdicts of the run that is the model, or that made the given vectors."""
     if run and embedder:
         return of_run(run.verdicts(), run.splits(), embedder.inputs.files)
-    return pd.DataFrame(made["verdicts"], dtype=str) if made.get("verdicts") else None
-
-
-def _verdicts(order: MiningSettings, inherited: pd.DataFrame | None, data: Dataset) -> pd.DataFrame | None:
-    """The file's verdicts, and the run's on any other pairs."""
-    if order.verdicts == "none":
-        return None
-    found = [] if inherited is None else [unordered(following_contents(inherited, data), data.references is not None)]
-    if order.verdicts:
-        found.append(read_verdicts(Path(order.verdicts), data))
-    return pd.concat(found).drop_duplicates(PAIR, keep="last")[SETTLED] if found else None
-
-
-def _run_splits(run: Run | None, made: dict[str, Any]) -> RunSplits | None:
-    """Of the run that is the model, or that `made` the given vectors."""
-    if run:
-        return RunSplits(str(run), *trained.parted(run.splits()))
-    if "trained_on" in made:
-        return RunSplits(made["model"], pd.DataFrame(made["trained_on"]), pd.DataFrame(made.get("held_out")))
+    if embed_record.get("verdicts"):
+        return pd.DataFrame(embed_record["verdicts"], dtype=str)
     return None
 
 
-def _over_copies(verdicts: dict[tuple[int, int], Relation], data: Dataset) -> dict[tuple[int, int], Relation]:
-    """A trainer sees contents, so a candidate that is barred for one row is barred for all with the same query."""
+def _verdicts(settings: MiningSettings, inherited: pd.DataFrame | None, data: Dataset) -> pd.DataFrame | None:
+    """Return the verdicts of the user's file, and the run's on any other pairs."""
+    if settings.verdicts == "none":
+        return None
+    tables = []
+    if inherited is not None:
+        tables.append(unordered(following_contents(inherited, data), two_views=data.references is not None))
+    if settings.verdicts:
+        tables.append(read_verdicts(Path(settings.verdicts), data))
+    if not tables:
+        return None
+    return pd.concat(tables).drop_duplicates(PAIR, keep="last")[SETTLED]
+
+
+def _run_splits(run: Run | None, embed_record: dict[str, Any]) -> RunSplits | None:
+    """Return the splits of the run that is the model, or that made the given vectors."""
+    if run:
+        trained_on, held_out = trained.parted(run.splits())
+        return RunSplits(str(run), trained_on, held_out)
+    if "trained_on" in embed_record:
+        trained_on = pd.DataFrame(embed_record["trained_on"])
+        return RunSplits(embed_record["model"], trained_on, pd.DataFrame(embed_record.get("held_out")))
+    return None
+
+
+def _extended_to_copies(verdicts: dict[tuple[int, int], Relation], data: Dataset) -> dict[tuple[int, int], Relation]:
+    """Return the verdicts, with a candidate that is barred for one row also barred for all with the same query.
+
+    A trainer sees the queries' contents and not their rows, so it cannot tell such rows apart.
+    """
     barred = {pair: verdict for pair, verdict in verdicts.items() if verdict != NEGATIVE}
-    barred |= {} if data.references else {(j, i): verdict for (i, j), verdict in barred.items()}
-    content = data.queries.content
-    rows = np.flatnonzero(np.isin(content, [content[i] for i, _ in barred]) & data.queries.present)
-    copies = pd.Series(rows).groupby(content[rows]).agg(list)
-    spread = {(k, j): verdict for (i, j), verdict in barred.items() for k in copies.get(content[i], ())}
-    return spread | verdicts
+    if not data.references:
+        barred |= {(candidate, anchor): verdict for (anchor, candidate), verdict in barred.items()}
+    contents = data.queries.content
+    rows = np.flatnonzero(np.isin(contents, [contents[anchor] for anchor, _ in barred]) & data.queries.present)
+    rows_by_content = pd.Series(rows).groupby(contents[rows]).agg(list)
+    for_copies = {}
+    for (anchor, candidate), verdict in barred.items():
+        for copy in rows_by_content.get(contents[anchor], ()):
+            for_copies[copy, candidate] = verdict
+    return for_copies | verdicts

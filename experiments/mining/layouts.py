@@ -1,7 +1,12 @@
-"""Reads the formats of sentence-transformers and FlagEmbedding as manifests."""
+"""Reads the formats of sentence-transformers and FlagEmbedding as manifests.
+
+A manifest has one row for each anchor and positive. `settings.INPUT_FORMATS` names the formats, and docs/mine.md shows
+their columns.
+"""
 
 import re
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -17,188 +22,295 @@ from hardneg.experiments.mining import list_cells
 from hardneg.experiments.mining.settings import MiningSettings
 from hardneg.miners import InputError
 
-ANCHORS, POSITIVES = ("query", "anchor", "question"), ("reference", "positive", "answer", "passage", "document")
-NAMES = (*ANCHORS, *POSITIVES, "negative", "negative_1", "pos", "labels")  # mark a header
-OWN = ("id", "label", "split", "role", "site", "lat", "lon", "easting", "northing")  # never an anchor or a positive
+ANCHOR_NAMES = ("query", "anchor", "question")
+POSITIVE_NAMES = ("reference", "positive", "answer", "passage", "document")
+HEADER_NAMES = (*ANCHOR_NAMES, *POSITIVE_NAMES, "negative", "negative_1", "pos", "labels")  # they mark a header
+METADATA = ("id", "label", "split", "role", "site", "lat", "lon", "easting", "northing")  # never anchors or positives
+SCORE_NAMES = ("score", "scores", "labels")
+SAMPLED_CELLS = 100  # of a column, to tell texts from grades
+
+TextLists = list[list[str]]  # a list of texts for each row of the file
 
 
 @dataclass(frozen=True)
 class ConvertedTable:
-    """A manifest's table. Row i came from the file's row `origins[i]`, out of `file_rows`. `spare` are its negatives."""
+    """A table as a manifest, and what it was before.
+
+    Attributes:
+        table: One row for each anchor and positive.
+        origins: For each of these rows, the file's row that it came from.
+        file_rows: The number of rows in the file.
+        listed_negatives: The distinct negatives that the file's training rows list.
+        input_format: The file's format.
+        names: What the file calls its columns of anchors and of positives.
+        had_scores: Whether the file has FlagEmbedding's `neg_scores`.
+    """
 
     table: pd.DataFrame
     origins: np.ndarray
     file_rows: int
-    spare: list[str]
-    kind: str = "manifest"
+    listed_negatives: list[str]
+    input_format: str = "manifest"
     names: tuple[str, str] = ("query", "reference")
     had_scores: bool = False
 
+    @classmethod
+    def of_manifest(cls, table: pd.DataFrame) -> ConvertedTable:
+        """Return a table that is a manifest already."""
+        return cls(table, np.arange(len(table)), len(table), [])
 
-def convert(table: pd.DataFrame, order: MiningSettings, settings: DataSettings) -> ConvertedTable:
+
+def convert(table: pd.DataFrame, settings: MiningSettings, data_settings: DataSettings) -> ConvertedTable:
     """Return one row for each anchor and positive, whichever format the table is in.
+
+    Args:
+        table: As `read_table` returns it.
+        settings: They name the table, and may name its format.
+        data_settings: They say what its labels mean.
 
     Raises:
         InputError: If the table does not fit its format, or could be misread.
     """
-    source = order.manifest
-    negatives = [name for name in table.columns if re.fullmatch(r"negative(_\d+)?|neg", name)]
-    others = (*OWN, *negatives, "score", "scores", "labels")
-    texts = [name for name in table.columns if name not in others and not name.endswith(UNUSED)]
-    kind = order.input_format or _kind(table, texts, negatives, settings.labels)
-    if order.checks_input:
-        table, kind = _with_grades(table, kind, texts, order, settings)
-        if not order.input_format and settings.input_format == "auto":
-            table = _with_all_content(table, kind, texts, negatives, source)
-    origins = np.arange(len(table))
-    if kind == "manifest":
-        return ConvertedTable(table, origins, len(table), [])
-    names = ("query", "pos") if kind == "flag-embedding" else _two_texts(texts)
-    by_scores = "scores" in table and not (order.checks_input and "labels" in table)
-    needed = {"labeled-pair": "label", "labeled-list": "scores" if by_scores else "labels"}.get(kind)
-    if len(names) < 2 or any(name and name not in table for name in (*names, needed)):
+    negative_columns = _negative_columns(table)
+    text_columns = _text_columns(table)
+    input_format = settings.input_format or _detect_format(table, text_columns, data_settings.labels)
+    if settings.checks_input:
+        grade_column = _grade_column(table, input_format, text_columns, settings, data_settings)
+        if grade_column and input_format in ("triplet", "n-tuple"):  # these name their positives
+            table = table.drop(columns=grade_column)
+        elif grade_column:
+            table = _grades_as_labels(table, grade_column, settings.manifest)
+            text_columns = [name for name in text_columns if name != grade_column]
+            input_format = "labeled-pair"
+        if not settings.input_format and data_settings.input_format == "auto":
+            table = _with_all_content(table, input_format, text_columns, negative_columns, settings.manifest)
+    if input_format == "manifest":
+        return ConvertedTable.of_manifest(table)
+
+    names = ("query", "pos") if input_format == "flag-embedding" else _anchor_and_positive(text_columns)
+    label_column = _label_column(table, input_format, settings.checks_input)
+    if len(names) < 2 or any(name and name not in table for name in (*names, label_column)):
         raise InputError(
-            f"Cannot read {source} as {kind}, with the columns {', '.join(table.columns)}. Name the two texts with "
-            "--column query=NAME --column reference=NAME, or choose another --input-format."
+            f"Cannot read {settings.manifest} as {input_format}, with the columns {', '.join(table.columns)}. Name the "
+            "two texts with --column query=NAME --column reference=NAME, or choose another --input-format."
         )
+    negatives_by_column = [_texts_by_row(table, name, name == "neg", settings) for name in negative_columns]
+    positives = _texts_by_row(table, names[1], input_format in ("flag-embedding", "labeled-list"), settings)
+    if input_format == "flag-embedding":
+        positives = [[text for text in texts if text] or [""] for texts in positives]
+    elif label_column:
+        matches = _matches(table, label_column, positives, settings, data_settings)
+        negatives_by_column = [_selected(positives, matches, is_match=False)]
+        positives = _selected(positives, matches, is_match=True)
 
-    listed = [
-        table[name].map(
-            lambda c, name=name: list_cells.read_texts(c, source, order.checks_input) if name == "neg" else [c]
-        )
-        for name in negatives
-    ]
-    positives: list[list[str]] = [[cell] for cell in table[names[1]]]
-    if kind == "flag-embedding":
-        positives = [
-            [text for text in list_cells.read_texts(cell, source, order.checks_input) if text] or [""]
-            for cell in table["pos"]
-        ]
-    elif needed:
-        documents = (
-            positives
-            if kind == "labeled-pair"
-            else [list_cells.read_texts(cell, source, order.checks_input) for cell in table[names[1]]]
-        )
-        counts = [len(row) for row in documents]
-        if needed == "scores":
-            labels = settings.labels if order.checks_input else "identities"
-            marks = list_cells.matches_by_score(table[needed], counts, labels, source)
-        else:
-            cells = zip(table[needed], counts, strict=True)
-            marks = [list_cells.matches_by_label(cell, count, needed, source) for cell, count in cells]
-        pairs = [list(zip(*row, strict=True)) for row in zip(documents, marks, strict=True)]
-        positives = [[text for text, positive in row if positive] for row in pairs]
-        listed = [pd.Series([[text for text, positive in row if not positive] for row in pairs])]
-
-    origins = np.repeat(origins, [len(row) for row in positives])
-    stale = [*names, *negatives, "score", "scores", "labels", "pos_scores", "neg_scores", needed]
-    rows = table.drop(columns=stale, errors="ignore").iloc[origins].reset_index(drop=True)
-    rows = rows.assign(query=table[names[0]].to_numpy()[origins], reference=[t for row in positives for t in row])
-    if "id" in rows and kind in ("flag-embedding", "labeled-list"):
-        place = pd.Series(origins).groupby(origins).cumcount()
-        rows["id"] = rows["id"].where(place == 0, rows["id"] + "#" + (place + 1).astype(str))
-    keep = ~rows.duplicated().to_numpy() | (kind != "triplet")  # a triplet file repeats a pair for each negative
-    spelled = [table.attrs.get(SPELLED, {}).get(name, name) for name in names]
-    if not keep.any():
-        raise InputError(f"{source} has no positive pair.")
-    own = (spelled[0], "positive" if kind == "flag-embedding" else spelled[1])
-    training = table["split"].str.lower().map(SPLITS) == "train" if "split" in table else slice(None)
-    spare = list(dict.fromkeys(text for column in listed for row in column[training] for text in row if text))
+    used_columns = [*names, *negative_columns, *SCORE_NAMES, "pos_scores", "neg_scores", label_column]
+    pairs, origins = _one_row_per_positive(table, input_format, names[0], positives, used_columns)
+    if not len(pairs):
+        raise InputError(f"{settings.manifest} has no positive pair.")
+    positive_name = "positive" if input_format == "flag-embedding" else _as_spelled(table, names[1])
     return ConvertedTable(
-        rows[keep].reset_index(drop=True), origins[keep], len(table), spare, kind, own, "neg_scores" in table
+        table=pairs,
+        origins=origins,
+        file_rows=len(table),
+        listed_negatives=_of_training_rows(table, negatives_by_column),
+        input_format=input_format,
+        names=(_as_spelled(table, names[0]), positive_name),
+        had_scores="neg_scores" in table,
     )
 
 
-def _with_grades(
-    table: pd.DataFrame, kind: str, texts: list[str], order: MiningSettings, settings: DataSettings
-) -> tuple[pd.DataFrame, str]:
-    """The table and its format. Grades become a `label` of 1 or 0, and a column that may hold them is refused."""
-    source = order.manifest
-    names = _two_texts(texts)
-    graded = settings.labels == "grades" or kind == "labeled-pair"
-    undecided = settings.labels == "auto" and not order.input_format
-    if kind in ("labeled-list", "flag-embedding") or not (graded or undecided):
-        return table, kind
-    if kind in ("triplet", "n-tuple"):  # these name their positives, so only a label could be misread
-        exempt = set(table.columns) - {"label"}
+def _negative_columns(table: pd.DataFrame) -> list[str]:
+    return [name for name in table.columns if re.fullmatch(r"negative(_\d+)?|neg", name)]
+
+
+def _text_columns(table: pd.DataFrame) -> list[str]:
+    """Return the columns that could hold the anchors or the positives."""
+    others = (*METADATA, *_negative_columns(table), *SCORE_NAMES)
+    return [name for name in table.columns if name not in others and not name.endswith(UNUSED)]
+
+
+def _as_spelled(table: pd.DataFrame, column: str) -> str:
+    """Return a column's name as the file wrote it."""
+    return str(table.attrs.get(SPELLED, {}).get(column, column))
+
+
+def _anchor_and_positive(text_columns: list[str]) -> tuple[str, ...]:
+    """Return the columns of the anchors and of the positives, or none if they cannot be told.
+
+    They are found by their usual names. Otherwise, if there are just two, by position, as the trainer takes them.
+    """
+    named = [next((name for name in usual if name in text_columns), None) for usual in (ANCHOR_NAMES, POSITIVE_NAMES)]
+    if not all(named) and len(text_columns) != 2:
+        return ()
+    unnamed = [name for name in text_columns if name not in named]
+    return tuple(name or unnamed.pop(0) for name in named)
+
+
+def _anchor_and_positive_beside_grades(table: pd.DataFrame, text_columns: list[str]) -> tuple[str, ...]:
+    """Return the two texts of a table whose third column, by any name, is not text."""
+    if len(text_columns) != 3 or "query" in text_columns:
+        return ()
+    worded = [name for name in text_columns if ambiguity.grades(table[name].head(SAMPLED_CELLS)).isna().any()]
+    return _anchor_and_positive(worded)
+
+
+def _detect_format(table: pd.DataFrame, text_columns: list[str], labels: str) -> str:
+    if "pos" in table and "query" in table and "reference" not in table:
+        return "flag-embedding"
+    negative_columns = _negative_columns(table)
+    if negative_columns and len(text_columns) > 1:
+        return "triplet" if negative_columns == ["negative"] else "n-tuple"
+    names = _anchor_and_positive(text_columns)
+    if not names:
+        return "manifest"
+    anchor, positive = names
+    if ("labels" in table or "scores" in table) and table[positive].str.startswith("[").all():
+        return "labeled-list"
+
+    has_usual_names = anchor in ANCHOR_NAMES and positive in POSITIVE_NAMES
+    holds_pairs = has_usual_names or (len(table.columns) == 2 and anchor != "query")
+    is_foreign = holds_pairs and names != ("query", "reference")
+    has_binary_labels = "label" in table and set(table["label"].str.removesuffix(".0")) <= {"0", "1"}
+    if has_binary_labels and (holds_pairs or len(table.columns) == 3) and labels != "identities":
+        # A query has one identity, so labels that differ within a query are about its pairs.
+        labels_per_query = table.groupby(anchor)["label"].nunique().drop("", errors="ignore")
+        if labels_per_query.max() > 1 or is_foreign:
+            return "labeled-pair"
+    return "pairs" if is_foreign else "manifest"
+
+
+def _grade_column(
+    table: pd.DataFrame,
+    input_format: str,
+    text_columns: list[str],
+    settings: MiningSettings,
+    data_settings: DataSettings,
+) -> str | None:
+    """Return the column that grades each pair, if any. One that only may do so is refused until the user says."""
+    is_graded = data_settings.labels == "grades" or input_format == "labeled-pair"
+    is_undecided = data_settings.labels == "auto" and not settings.input_format
+    if input_format in ("labeled-list", "flag-embedding") or not (is_graded or is_undecided):
+        return None
+    names = _anchor_and_positive(text_columns)
+    if input_format in ("triplet", "n-tuple"):  # these name their positives, so only a label could be misread
+        exempt = set(table.columns)
     else:
-        names = names or _first_two_texts(table, texts)
-        exempt = {*names, *OWN, settings.holdout.lower(), *(settings.slices or ())} - {"label"}
-    column = ambiguity.grade_column(table, names[0], exempt) if names else None
-    if column and not graded:
+        names = names or _anchor_and_positive_beside_grades(table, text_columns)
+        exempt = {*names, *METADATA, data_settings.holdout.lower(), *(data_settings.slices or ())}
+    column = ambiguity.grade_column(table, names[0], exempt - {"label"}) if names else None
+    if column and not is_graded:
         raise InputError(
-            f"{ambiguity.doubt_about_grades(source, table, column)} If it does, add --labels grades. "
+            f"{ambiguity.doubt_about_grades(settings.manifest, table, column)} If it does, add --labels grades. "
             "If every row is a matching pair, add --labels identities."
         )
-    if not graded or (kind == "labeled-pair" and not names):
-        return table, kind
-    column = column or ("label" if "label" in table and names else None)
-    if column is None:
-        raise InputError(f"{source} has no column of grades beside two of texts. Name it with --column label=NAME.")
-    if kind in ("triplet", "n-tuple"):
-        return table.drop(columns=column), kind
+    if not is_graded or (input_format == "labeled-pair" and not names):
+        return None
+    if column:
+        return column
+    if names and "label" in table:
+        return "label"
+    raise InputError(
+        f"{settings.manifest} has no column of grades beside two of texts. Name it with --column label=NAME."
+    )
+
+
+def _grades_as_labels(table: pd.DataFrame, column: str, table_name: str) -> pd.DataFrame:
+    """Return the table with a `label` of 1 or 0 in place of its grades."""
     grades = ambiguity.grades(table[column])
-    for cell in table[column][grades.isna() | (grades != grades.round())].head(1):
+    bad_cells = table[column][grades.isna() | (grades != grades.round())]
+    if len(bad_cells):
         raise InputError(
-            f"{source}: {column} must hold a whole number for each pair, above 0 for a match, or true or false, "
-            f"not {cell[:60]!r}."
+            f"{table_name}: {column} must hold a whole number for each pair, above 0 for a match, or true or false, "
+            f"not {bad_cells.iloc[0][: list_cells.QUOTED_CHARACTERS]!r}."
         )
-    if column in texts:
-        texts.remove(column)
-    return table.drop(columns=column).assign(label=np.where(grades > 0, "1", "0")), "labeled-pair"
+    return table.drop(columns=column).assign(label=np.where(grades > 0, "1", "0"))
 
 
 def _with_all_content(
-    table: pd.DataFrame, kind: str, texts: list[str], negatives: list[str], source: str
+    table: pd.DataFrame, input_format: str, text_columns: list[str], negative_columns: list[str], table_name: str
 ) -> pd.DataFrame:
-    """Refuses a table of which this format would drop or garble a part."""
-    if kind == "flag-embedding":
-        ambiguity.refuse_lists(table, ["query"], source, as_option)
+    """Refuse a table of which this format would drop or garble a part. A manifest is returned with its titles."""
+    if input_format == "flag-embedding":
+        ambiguity.refuse_lists(table, ["query"], table_name, as_option)
         return table
-    names = SIDES if kind == "manifest" else _two_texts(texts)
-    read = names if kind in ("manifest", "pairs") else (*names, *negatives)
-    ambiguity.refuse_unread(table, read, source, as_option)
-    lists = {"neg", *names[1:]} if kind == "labeled-list" else {"neg"}
-    ambiguity.refuse_lists(table, [name for name in (*read, "label") if name not in lists], source, as_option)
-    if kind == "manifest":
-        return with_titles(table, source, as_option)
-    for name in names[1:]:
-        ambiguity.refuse_unread_titles(table, table.attrs.get(SPELLED, {}).get(name, name), source, _keeping(kind))
+    names = SIDES if input_format == "manifest" else _anchor_and_positive(text_columns)
+    read_columns = names if input_format in ("manifest", "pairs") else (*names, *negative_columns)
+    ambiguity.refuse_unread(table, read_columns, table_name, as_option)
+    list_columns = {"neg", *names[1:]} if input_format == "labeled-list" else {"neg"}
+    single_columns = [name for name in (*read_columns, "label") if name not in list_columns]
+    ambiguity.refuse_lists(table, single_columns, table_name, as_option)
+    if input_format == "manifest":
+        return with_titles(table, table_name, as_option)
+
+    def with_this_format(setting: str, value: str) -> str:
+        return as_option(setting, input_format)
+
+    if names:
+        ambiguity.refuse_unread_titles(table, _as_spelled(table, names[1]), table_name, with_this_format)
     return table
 
 
-def _keeping(kind: str) -> ambiguity.Spelling:
-    return lambda name, value: as_option(name, kind)
+def _label_column(table: pd.DataFrame, input_format: str, checks_input: bool) -> str | None:
+    """Return the column that tells positives from negatives, in a format that has both in one column."""
+    if input_format == "labeled-pair":
+        return "label"
+    if input_format != "labeled-list":
+        return None
+    if checks_input and "labels" in table:
+        return "labels"
+    return "scores" if "scores" in table else "labels"
 
 
-def _first_two_texts(table: pd.DataFrame, texts: list[str]) -> tuple[str, ...]:
-    """The two texts of a table whose third column, by any name, is not text."""
-    words = [name for name in texts if ambiguity.grades(table[name].head(100)).isna().any()]
-    return _two_texts(words) if len(texts) == 3 and "query" not in texts else ()
+def _texts_by_row(table: pd.DataFrame, column: str, holds_lists: bool, settings: MiningSettings) -> TextLists:
+    if holds_lists:
+        return [list_cells.read_texts(cell, settings.manifest, settings.checks_input) for cell in table[column]]
+    return [[cell] for cell in table[column]]
 
 
-def _two_texts(texts: list[str]) -> tuple[str, ...]:
-    """By name if they have the usual ones. Else by position, as the trainer takes them, if there are just two."""
-    named = [next((name for name in usual if name in texts), None) for usual in (ANCHORS, POSITIVES)]
-    rest = [name for name in texts if name not in named]
-    return tuple(name or rest.pop(0) for name in named) if all(named) or len(texts) == 2 else ()
+def _matches(
+    table: pd.DataFrame, column: str, documents: TextLists, settings: MiningSettings, data_settings: DataSettings
+) -> list[list[bool]]:
+    """Return whether each document is a positive, by the labels or the scores in `column`."""
+    counts = [len(texts) for texts in documents]
+    if column == "scores":
+        labels = data_settings.labels if settings.checks_input else "identities"
+        return list_cells.matches_by_score(table[column], counts, labels, settings.manifest)
+    return [
+        list_cells.matches_by_label(cell, count, column, settings.manifest)
+        for cell, count in zip(table[column], counts, strict=True)
+    ]
 
 
-def _kind(table: pd.DataFrame, texts: list[str], negatives: list[str], labels: str) -> str:
-    if "pos" in table and "query" in table and "reference" not in table:
-        return "flag-embedding"
-    if negatives and len(texts) > 1:
-        return "triplet" if negatives == ["negative"] else "n-tuple"
-    if not (names := _two_texts(texts)):
-        return "manifest"
-    if ("labels" in table or "scores" in table) and table[names[1]].str.startswith("[").all():
-        return "labeled-list"
-    own, bare = names == ("query", "reference"), len(table.columns) == 3
-    named = (names[0] in ANCHORS and names[1] in POSITIVES) or (len(table.columns) == 2 and names[0] != "query")
-    binary = "label" in table and set(table["label"].str.removesuffix(".0")) <= {"0", "1"}
-    if binary and (named or bare) and labels != "identities":
-        mixed = table.groupby(names[0])["label"].nunique().drop("", errors="ignore").max() > 1
-        if mixed or (named and not own):
-            return "labeled-pair"
-    return "pairs" if named and not own else "manifest"
+def _selected(documents: TextLists, matches: list[list[bool]], is_match: bool) -> TextLists:
+    return [
+        [text for text, match in zip(texts, row_matches, strict=True) if match == is_match]
+        for texts, row_matches in zip(documents, matches, strict=True)
+    ]
+
+
+def _one_row_per_positive(
+    table: pd.DataFrame, input_format: str, anchor_column: str, positives: TextLists, used_columns: list[str | None]
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """Return a `query` and a `reference` in place of the used columns, and the file's row that each pair came from."""
+    origins = np.repeat(np.arange(len(table)), [len(texts) for texts in positives])
+    pairs = table.drop(columns=used_columns, errors="ignore").iloc[origins].reset_index(drop=True)
+    pairs = pairs.assign(
+        query=table[anchor_column].to_numpy()[origins],
+        reference=[text for texts in positives for text in texts],
+    )
+    if "id" in pairs and input_format in ("flag-embedding", "labeled-list"):  # a row's later positives need ids too
+        numbers = pd.Series(origins).groupby(origins).cumcount() + 1
+        pairs["id"] = pairs["id"].where(numbers == 1, pairs["id"] + "#" + numbers.astype(str))
+    if input_format != "triplet":
+        return pairs, origins
+    is_first = ~pairs.duplicated().to_numpy()  # a file of triplets repeats a pair for each negative
+    return pairs[is_first].reset_index(drop=True), origins[is_first]
+
+
+def _of_training_rows(table: pd.DataFrame, negatives_by_column: list[TextLists]) -> list[str]:
+    """Return the distinct negatives of the training rows, in the order of their first appearance."""
+    is_training = np.ones(len(table), bool)
+    if "split" in table:
+        is_training = (table["split"].str.lower().map(SPLITS) == "train").to_numpy()
+    texts = (text for column in negatives_by_column for row in compress(column, is_training) for text in row)
+    return list(dict.fromkeys(text for text in texts if text))

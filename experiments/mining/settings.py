@@ -1,6 +1,8 @@
-"""All that one `hardneg mine` was asked for. Its record holds this, and so can rebuild the output."""
+"""The settings of one `hardneg mine`. Its record holds them, and so can rebuild the output."""
 
+import math
 import os
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -11,15 +13,50 @@ from hardneg.miners import Metric, Selection
 from hardneg.miners.errors import InputError, refuse_unknown
 from hardneg.miners.search import IndexKind
 
-INPUTS = ("manifest", "pairs", "triplet", "n-tuple", "labeled-pair", "labeled-list", "flag-embedding")
-PATHS = ("manifest", "queries", "references", "corpus", "corpus_vectors", "verdicts", "model")
+INPUT_FORMATS = ("manifest", "pairs", "triplet", "n-tuple", "labeled-pair", "labeled-list", "flag-embedding")
+PATH_SETTINGS = ("manifest", "queries", "references", "corpus", "corpus_vectors", "verdicts", "model")
+DEFAULT_NEGATIVES = 5
 
 
 @dataclass(frozen=True)
 class MiningSettings:
-    """None leaves a setting to the run that made the vectors, if there is one. docs/mine.md explains each.
+    """All that the user asked for. docs/mine.md explains each option.
 
-    The last three settings have no option. They are off in records of format 1, which then rebuild as they were.
+    None leaves a setting to the model, or to the run that made the vectors, if there is one. The last three settings
+    have no option. They are off in records of format 1, which then rebuild as they were.
+
+    Attributes:
+        manifest: The table's path, or the name of built-in data.
+        selection: How many negatives an anchor gets, and how they are filtered and chosen.
+        columns: From our name of a column to the table's.
+        input_format: One of `INPUT_FORMATS`. With None, the table's columns tell.
+        queries: A .npy file with the queries' vectors.
+        references: A .npy file with the references' vectors.
+        model: A run's folder or a pretrained model, which makes all the vectors.
+        query_prompt: Goes before each query that the model embeds.
+        document_prompt: Goes before each reference that the model embeds.
+        corpus: A table of further candidates.
+        corpus_vectors: A .npy file with their vectors.
+        verdicts: A file of reviewed pairs, or `none` to ignore the run's.
+        holdout: What the table's splits must not share.
+        positive_within: Rows within this many metres are positives.
+        negative_beyond: Only rows beyond this many metres are negatives.
+        metric: How two vectors are scored.
+        index: Exact search, or an approximate index.
+        format: The output's, one of `formats.WRITERS`.
+        scores: Whether a trainer's format gets the scores.
+        labels: Whether labels are identities or grades.
+        na_labels: Whether labels such as `NA` are missing or real.
+        held_out: What becomes of the rows that the run held out. `mine-if-split` mines them if the table has its own
+            splits, as records of format 1 did.
+        precision: That of the model.
+        trust_remote_code: Whether a pretrained model may run its own code.
+        checks_input: Whether tables and vectors that could be misread are refused.
+        corpus_titles: Whether a corpus's titles go before its texts.
+        as_published: Whether a pretrained model runs with its own prompts, pooling and preprocessing.
+
+    Raises:
+        InputError: If a value is unknown, or two settings do not go together.
     """
 
     manifest: str
@@ -43,20 +80,15 @@ class MiningSettings:
     scores: bool = False
     labels: str | None = None
     na_labels: str | None = None
-    held_out: Literal["leave-out", "mine", "mine-if-split"] = "leave-out"  # the rows that the run held out
+    held_out: Literal["leave-out", "mine", "mine-if-split"] = "leave-out"
     precision: Precision | None = None
     trust_remote_code: bool = False
-    checks_input: bool = True  # whether tables and vectors that could be misread are refused
+    checks_input: bool = True
     corpus_titles: bool = True
     as_published: bool = True
 
     def __post_init__(self) -> None:
-        named = {"metric": get_args(Metric), "index": get_args(IndexKind), "format": formats.WRITERS}
-        named |= {name: get_args(DataSettings.model_fields[name].annotation) for name in ("labels", "na_labels")}
-        named |= {"precision": get_args(Precision)}
-        for name, known in (named | {"input_format": INPUTS}).items():
-            if (value := getattr(self, name)) is not None:
-                refuse_unknown(f"--{name.replace('_', '-')}", value, known)
+        self._refuse_unknown_values()
         if bool(self.model) == bool(self.queries):
             raise InputError("Give either --queries with a .npy file, or --model with a run's folder or a hub name.")
         if self.model and (self.references or self.corpus_vectors):
@@ -68,48 +100,88 @@ class MiningSettings:
         if self.queries and bool(self.corpus) != bool(self.corpus_vectors):
             raise InputError("With --queries, --corpus and --corpus-vectors go together.")
         for name in ("positive_within", "negative_beyond"):
-            if not 0 <= (getattr(self, name) or 0) < float("inf"):
-                raise InputError(f"--{name.replace('_', '-')} must be a distance of 0 metres or more.")
+            radius = getattr(self, name) or 0
+            if not 0 <= radius < math.inf:
+                raise InputError(f"{_option(name)} must be a distance of 0 metres or more.")
 
     @classmethod
     def parse(cls, manifest: str, columns: dict[str, str], given: dict[str, Any]) -> MiningSettings:
-        """From the options that were given on the command line."""
-        chosen: dict[str, Any] = {"negatives": 5} | {
-            f.name: given[f.name] for f in fields(Selection) if f.name in given
-        }
-        if "margin" in chosen:
-            try:
-                chosen["margin"] = None if given["margin"].lower() == "none" else float(given["margin"])
-            except ValueError as error:
-                raise InputError(f"--margin must be a number or none, not {given['margin']!r}.") from error
-        selection = Selection(**chosen)
-        for name, method in (("band", "semi-hard"), ("pool", "dss")):
-            if name in chosen and selection.method != method:
-                raise InputError(f"--{name} is a setting of --method {method}.")
-        if selection.method == "semi-hard" and chosen.get("margin") is not None:
-            raise InputError("--method semi-hard takes --band, and no --margin.")
-        rest = {name: value for name, value in given.items() if name not in chosen}
-        if rest.pop("include_held_out", False):
-            rest["held_out"] = "mine"
-        rest |= {"manifest": manifest, "selection": selection, "columns": columns}
-        rest |= {name: str(Path(rest[name]).expanduser()) for name in PATHS if rest.get(name, "")[:2] == "~/"}
-        return cls(**rest)
+        """Return the settings of a command line.
 
-    def saved(self, beside: Path) -> dict[str, Any]:
-        """Paths are relative to the record, so that a folder can move as a whole."""
-        paths = {name: getattr(self, name) for name in PATHS}
-        found = {name: Path(path) for name, path in paths.items() if path and Path(path).exists()}
-        return asdict(self) | {
-            name: {"path": os.path.relpath(p.absolute(), beside.resolve())} for name, p in found.items()
-        }
+        Args:
+            manifest: The table.
+            columns: From our name of a column to the table's.
+            given: The other options that were given, by their names in Python.
+
+        Raises:
+            InputError: If a value is bad, or two options do not go together.
+        """
+        selection_names = {selection_field.name for selection_field in fields(Selection)}
+        selection = _parse_selection({name: value for name, value in given.items() if name in selection_names})
+        arguments = {name: value for name, value in given.items() if name not in selection_names}
+        if arguments.pop("include_held_out", False):
+            arguments["held_out"] = "mine"
+        arguments |= {"manifest": manifest, "selection": selection, "columns": columns}
+        for name in PATH_SETTINGS:
+            if arguments.get(name, "").startswith("~/"):
+                arguments[name] = str(Path(arguments[name]).expanduser())
+        return cls(**arguments)
+
+    def to_record(self, folder: Path) -> dict[str, Any]:
+        """Return the settings for a record in `folder`. Paths are relative to it, so that all can move together."""
+        stored = asdict(self)
+        for name in PATH_SETTINGS:
+            value = getattr(self, name)
+            if value and Path(value).exists():
+                stored[name] = {"path": os.path.relpath(Path(value).absolute(), folder.resolve())}
+        return stored
 
     @classmethod
-    def restored(cls, saved: dict[str, Any], beside: Path) -> MiningSettings:
-        paths = {name: saved[name]["path"] for name in PATHS if isinstance(saved[name], dict)}
-        paths = {name: os.path.normpath(beside.resolve() / path) for name, path in paths.items()}
-        settings: dict[str, Any] = saved | paths | {"selection": Selection(**saved["selection"])}
-        return cls(**settings)
+    def from_record(cls, stored: dict[str, Any], folder: Path) -> MiningSettings:
+        """Return the settings that `to_record` gave, for a record that is now in `folder`."""
+        arguments = dict(stored)
+        for name in PATH_SETTINGS:
+            if isinstance(stored[name], dict):
+                arguments[name] = os.path.normpath(folder.resolve() / stored[name]["path"])
+        arguments["selection"] = Selection(**stored["selection"])
+        return cls(**arguments)
 
     @property
     def built_in(self) -> bool:
+        """Whether the manifest names built-in data, and not a file."""
         return self.manifest.startswith(BUILT_IN_DATA)
+
+    def _refuse_unknown_values(self) -> None:
+        choices: dict[str, Collection[str]] = {
+            "metric": get_args(Metric),
+            "index": get_args(IndexKind),
+            "format": formats.WRITERS,
+            "labels": get_args(DataSettings.model_fields["labels"].annotation),
+            "na_labels": get_args(DataSettings.model_fields["na_labels"].annotation),
+            "precision": get_args(Precision),
+            "input_format": INPUT_FORMATS,
+        }
+        for name, known in choices.items():
+            value = getattr(self, name)
+            if value is not None:
+                refuse_unknown(_option(name), value, known)
+
+
+def _option(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _parse_selection(given: dict[str, Any]) -> Selection:
+    arguments: dict[str, Any] = {"negatives": DEFAULT_NEGATIVES} | given
+    if "margin" in given:
+        try:
+            arguments["margin"] = None if given["margin"].lower() == "none" else float(given["margin"])
+        except ValueError as error:
+            raise InputError(f"--margin must be a number or none, not {given['margin']!r}.") from error
+    selection = Selection(**arguments)
+    for name, method in (("band", "semi-hard"), ("pool", "dss")):
+        if name in given and selection.method != method:
+            raise InputError(f"--{name} is a setting of --method {method}.")
+    if selection.method == "semi-hard" and arguments.get("margin") is not None:
+        raise InputError("--method semi-hard takes --band, and no --margin.")
+    return selection

@@ -1,7 +1,8 @@
-"""A model's vectors, which are cached on the disk."""
+"""Embeds the rows with a model, and caches the vectors on the disk."""
 
 import hashlib
 import json
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +14,18 @@ from hardneg.experiments.inference.embedder import Embedder
 from hardneg.experiments.io.storage import replacing
 from hardneg.experiments.mining.executor import Executor
 from hardneg.experiments.mining.rows import MiningRows
-from hardneg.experiments.mining.vector_files import VectorRows, mapped
+from hardneg.experiments.mining.vector_files import VectorRows, open_vectors
 from hardneg.miners import InputError
 from hardneg.miners.distributed import WorkerGroup
 from hardneg.models.encoders.text import TextEncoder
 
 CHUNK = 2048  # items that are embedded and cached together
 
+logger = logging.getLogger(__name__)
+
 
 def fingerprint(embedder: Embedder) -> str:
-    """A hash of all that decides the vectors, apart from the items."""
+    """Return a hash of all that decides the vectors, apart from the items."""
     encoder = embedder.model.towers.encoder
     described = [
         {key: value for key, value in embedder.recipe.encoder.items() if key not in ("name", "trust_remote_code")},
@@ -38,48 +41,81 @@ def fingerprint(embedder: Embedder) -> str:
 
 
 class EmbeddingWorker:
+    """Embeds chunks of items for an `Executor`. It moves the `embedder` to its own device."""
+
     def __init__(self, embedder: Embedder) -> None:
         self.embedder = embedder
         embedder.move_to(WorkerGroup.single())
 
     def __call__(self, data: Dataset) -> np.ndarray:
+        """Return the [N, D] vectors of the only view in `data`.
+
+        Raises:
+            InputError: If the model gives more than one vector for an item.
+        """
         vectors = self.embedder.embed_view(data, data.queries, np.arange(len(data)))
         if vectors.ndim != 2:
             raise InputError("This model gives a map for each query, and mining needs one vector.")
         return vectors.cpu().numpy()
 
 
-def embedded(
-    source: MiningRows, embedder: Embedder, cache: Path, spread: Executor, progress: Progress
+def embed_rows(
+    rows: MiningRows, embedder: Embedder, cache: Path, executor: Executor, progress: Progress
 ) -> list[VectorRows]:
-    """Each distinct item of the training rows is embedded once. Chunks are named by the model and their items."""
-    data, name, views, missing = source.data, fingerprint(embedder), [], {}
-    needs = [source.anchors, source.candidates]
-    for view, rows in zip(data.views, needs if data.references else [np.union1d(*needs)], strict=True):
-        _, firsts, place = np.unique(view.index[rows], return_index=True, return_inverse=True)
-        items, places, files = rows[firsts], np.full(len(data), -1), []
-        places[rows] = place
-        for chunk in np.split(items, range(CHUNK, len(items), CHUNK)):
-            keys = (view.content[chunk] if source.inputs.files else view.values[view.index[chunk]]).tolist()
-            files.append(cache / f"{hashlib.sha256(json.dumps([name, view.side, keys]).encode()).hexdigest()[:32]}.npy")
-            if not _holds(files[-1], len(chunk)):
-                missing[files[-1]] = view, chunk
-        views.append((files, places))
-    tasks = (_alone(data, *chunk) for chunk in missing.values())
-    for done, (file, vectors) in enumerate(zip(missing, spread(EmbeddingWorker, (embedder,), tasks), strict=True), 1):
+    """Return each view's vectors. Each distinct item of the anchors and the candidates is embedded once.
+
+    Args:
+        rows: The rows to mine.
+        embedder: The model.
+        cache: The folder of the chunks. Each is named by the model and its items, and is embedded only if missing.
+        executor: Does the embedding.
+        progress: Is told of each finished chunk.
+    """
+    data = rows.data
+    model_hash = fingerprint(embedder)
+    needed_by_view = [rows.anchors, rows.candidates]
+    if not data.references:
+        needed_by_view = [np.union1d(rows.anchors, rows.candidates)]
+
+    files_and_positions = []
+    missing = {}
+    for view, needed in zip(data.views, needed_by_view, strict=True):
+        _, firsts, inverse = np.unique(view.index[needed], return_index=True, return_inverse=True)
+        distinct_rows = needed[firsts]
+        positions = np.full(len(data), -1)
+        positions[needed] = inverse
+        files = []
+        for chunk in np.split(distinct_rows, range(CHUNK, len(distinct_rows), CHUNK)):
+            file = cache / _chunk_name(model_hash, view, chunk, rows.inputs.files)
+            files.append(file)
+            if not _is_cached(file, len(chunk)):
+                missing[file] = (view, chunk)
+        files_and_positions.append((files, positions))
+
+    logger.info("Embedding the %d chunks that are not in %s, in %s.", len(missing), cache, embedder.precision)
+    tasks = (_chunk_dataset(data, view, chunk) for view, chunk in missing.values())
+    results = executor(EmbeddingWorker, (embedder,), tasks)
+    for done, (file, vectors) in enumerate(zip(missing, results, strict=True), 1):
         with replacing(file) as scratch, scratch.open("wb") as out:
             np.save(out, vectors)
         progress("embedding", done, len(missing))
-    return [VectorRows.of(*view) for view in views]
+    return [VectorRows.of(files, positions) for files, positions in files_and_positions]
 
 
-def _holds(file: Path, count: int) -> bool:
+def _chunk_name(model_hash: str, view: View, chunk: np.ndarray, holds_paths: bool) -> str:
+    # A text's `content` folds case and spaces, which may matter to a model, so a text stands for itself.
+    keys = view.content[chunk] if holds_paths else view.values[view.index[chunk]]
+    digest = hashlib.sha256(json.dumps([model_hash, view.side, keys.tolist()]).encode())
+    return f"{digest.hexdigest()[:32]}.npy"
+
+
+def _is_cached(file: Path, count: int) -> bool:
     try:
-        return len(mapped(file)) == count
+        return len(open_vectors(file)) == count
     except InputError:
         return False
 
 
-def _alone(data: Dataset, view: View, rows: np.ndarray) -> Dataset:
-    """These rows of one view, without the others' items, to be sent to a worker."""
-    return Dataset(data.manifest[rows], view.compact(rows), None)
+def _chunk_dataset(data: Dataset, view: View, chunk: np.ndarray) -> Dataset:
+    """Return these rows of one view without the other rows' items, to be sent to a worker."""
+    return Dataset(data.manifest[chunk], view.compact(chunk), None)

@@ -16,47 +16,78 @@ BYTES_AT_ONCE = 1 << 25
 
 @dataclass(frozen=True)
 class VectorRows:
-    """Row i is the vector at `places[i]` of the files, end to end. A file is mapped only while it is read."""
+    """An [N, D] array whose vectors lie in several files. A file is mapped into memory only while it is read.
+
+    Attributes:
+        files: The .npy files.
+        sizes: The number of vectors in each.
+        positions: For each of the N rows, where its vector is if the files are laid end to end. A row at -1 has none,
+            and reads as zeros.
+    """
 
     files: list[Path]
     sizes: list[int]
-    places: np.ndarray
+    positions: np.ndarray
 
     @classmethod
-    def of(cls, files: list[Path], places: np.ndarray) -> VectorRows:
-        return cls(files, [len(mapped(file)) for file in files], places)
+    def of(cls, files: list[Path], positions: np.ndarray) -> VectorRows:
+        """Return the rows at these `positions` of the `files`, whose sizes are looked up."""
+        return cls(files, [len(open_vectors(file)) for file in files], positions)
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.positions)
 
     def __getitem__(self, rows: Any) -> np.ndarray:
-        places, starts, first = self.places[rows], np.cumsum([0, *self.sizes]), mapped(self.files[0])
-        found = np.zeros((len(places), first.shape[1]), np.float64 if first.itemsize == 8 else np.float32)
-        order, step = np.argsort(places, kind="stable"), max(1, BYTES_AT_ONCE // first[0].nbytes)
-        ends = np.searchsorted(places[order], starts)
-        for number in np.flatnonzero(np.diff(ends)):
-            for start in range(ends[number], ends[number + 1], step):
-                at = order[start : min(start + step, ends[number + 1])]
-                found[at] = mapped(self.files[number])[places[at] - starts[number]]
-        return found
+        positions = self.positions[rows]
+        first_file = open_vectors(self.files[0])
+        dtype = np.float64 if first_file.itemsize == 8 else np.float32
+        vectors = np.zeros((len(positions), first_file.shape[1]), dtype)
+        rows_at_once = max(1, BYTES_AT_ONCE // first_file[0].nbytes)
+
+        order = np.argsort(positions, kind="stable")  # so that each file is read once, from front to back
+        file_starts = np.cumsum([0, *self.sizes])
+        bounds = np.searchsorted(positions[order], file_starts)
+        for number in np.flatnonzero(np.diff(bounds)):
+            in_this_file = order[bounds[number] : bounds[number + 1]]
+            for start in range(0, len(in_this_file), rows_at_once):
+                block = in_this_file[start : start + rows_at_once]
+                vectors[block] = open_vectors(self.files[number])[positions[block] - file_starts[number]]
+        return vectors
 
     def digest(self, data: Dataset, rows: np.ndarray, metric: Metric) -> str:
-        """A hash of these rows' vectors, which must be finite and, for the cosine, not all zeros."""
+        """Check the vectors of these rows, and return a hash of them.
+
+        Args:
+            data: Names a bad row.
+            rows: The rows to read.
+            metric: The one that will score them.
+
+        Raises:
+            InputError: If a vector is not finite or, for the cosine, is all zeros.
+        """
         digest = hashlib.sha256()
-        for block in np.array_split(rows, 1 + len(rows) * self[:1].nbytes // BYTES_AT_ONCE):
+        bytes_per_vector = self[:1].nbytes
+        for block in np.array_split(rows, 1 + len(rows) * bytes_per_vector // BYTES_AT_ONCE):
             vectors = self[block]
-            faults = {"holds NaN or infinity": ~np.isfinite(vectors).all(axis=1)}
+            self._refuse(data, block[~np.isfinite(vectors).all(axis=1)], "holds NaN or infinity")
             if metric == "cosine":
-                faults["is all zeros, and so has no cosine"] = ~vectors.any(axis=1)
-            for fault, bad in faults.items():
-                for row in block[bad][:1]:
-                    file = self.files[np.searchsorted(np.cumsum(self.sizes), self.places[row], "right")]
-                    raise data.manifest.error(row, f"its vector in {file} {fault}.")
+                self._refuse(data, block[~vectors.any(axis=1)], "is all zeros, and so has no cosine")
             digest.update(vectors.data)
         return digest.hexdigest()[:16]
 
+    def _refuse(self, data: Dataset, bad_rows: np.ndarray, fault: str) -> None:
+        if len(bad_rows):
+            row = bad_rows[0]
+            file = self.files[np.searchsorted(np.cumsum(self.sizes), self.positions[row], "right")]
+            raise data.manifest.error(row, f"its vector in {file} {fault}.")
 
-def mapped(path: Path) -> np.ndarray:
+
+def open_vectors(path: Path) -> np.ndarray:
+    """Return the [N, D] array in a .npy file, mapped into memory and read-only.
+
+    Raises:
+        InputError: If the file cannot be read, holds anything else, or its vectors are too wide.
+    """
     try:
         array = np.lib.format.open_memmap(path, "r")
     except OSError as error:

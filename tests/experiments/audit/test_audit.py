@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from scipy.stats import binomtest
 
-from hardneg.experiments.audit.findings import share
+from hardneg.experiments.audit.findings import proportion
 from hardneg.experiments.config.request import RecipeRequest
 from hardneg.experiments.io.storage import Storage
 from hardneg.experiments.runs.folder import Run
@@ -42,13 +42,15 @@ def result_of(folder):
 
 def answer(folder, name, verdicts, *options):
     sheet = pd.read_csv(folder / "review.csv", dtype=str, keep_default_na=False).head(len(verdicts))
-    sheet.assign(verdict=verdicts).to_csv(path := folder.parent / f"{name}.csv", index=False)
+    path = folder.parent / f"{name}.csv"
+    sheet.assign(verdict=verdicts).to_csv(path, index=False)
     return succeeds("audit", "add", folder, path, *options)
 
 
 def test_the_sample_is_of_mined_pairs_and_the_suspects_find_the_twins(drawn):
     folder, _ = drawn
-    pairs, table = pairs_of(folder), pd.read_csv(folder.parent / "out.csv", dtype=str)
+    pairs = pairs_of(folder)
+    table = pd.read_csv(folder.parent / "out.csv", dtype=str)
     assert pairs["drawn"].value_counts().to_dict() == {"random": 20, "suspect": 20}
     assert len({frozenset(pair) for pair in zip(pairs["anchor_id"], pairs["candidate_id"], strict=True)}) == 40
     sample = pairs.query("drawn == 'random'").rename(columns={"candidate_id": "negative_id"})
@@ -57,7 +59,8 @@ def test_the_sample_is_of_mined_pairs_and_the_suspects_find_the_twins(drawn):
 
     assert "40 model-labelled" in succeeds("audit", "judge", folder, "tests.experiments.audit.test_audit:by_truth")
     assert "Added 0" in succeeds("audit", "judge", folder, "tests.experiments.audit.test_audit:by_truth")
-    result, ledger = result_of(folder), pd.read_csv(folder / "verdicts.csv", dtype=str)
+    result = result_of(folder)
+    ledger = pd.read_csv(folder / "verdicts.csv", dtype=str)
     assert set(ledger["role"]) == {"model"} and result["model_labelled"] == 40
     assert result["suspects"]["all"]["count"] >= 5 and result["false_negatives"]["of"] == 20
     assert sum(part["of"] for part in result["by_hardness"].values()) == 20
@@ -130,7 +133,8 @@ def test_mistakes_leave_the_verdicts_as_they_were(drawn, tmp_path):
 
 
 def test_verdicts_reach_training_but_never_the_test_set(pictures, finished, tmp_path):
-    manifest, folder = pictures.parent / "pairs.csv", tmp_path / "audit"
+    manifest = pictures.parent / "pairs.csv"
+    folder = tmp_path / "audit"
     succeeds("mine", manifest, "--model", finished, "--format", "triplet", "--out", tmp_path / "out.parquet")
     succeeds("audit", "draw", tmp_path / "out.parquet", "--out", folder, "--budget", 6)
     assert (folder / "review.html").read_text().count("data:image/png") == 18
@@ -139,7 +143,8 @@ def test_verdicts_reach_training_but_never_the_test_set(pictures, finished, tmp_
     assert "1 verdicts are about held-out rows" in succeeds("audit", "add", folder, tmp_path / "late.csv")
 
     recipe = RecipeRequest.parse(str(pictures), [f"data.verdicts={folder / 'verdicts.csv'}"]).recipe()
-    job, pairs = TrainingJob.prepare(recipe, Run(Storage(tmp_path / "run"))), pairs_of(folder)
+    job = TrainingJob.prepare(recipe, Run(Storage(tmp_path / "run")))
+    pairs = pairs_of(folder)
     relations = job.first_epoch().relations
     assert (relations.between(pairs["anchor_id"].astype(int), pairs["candidate_id"].astype(int)) == POSITIVE).all()
     assert len(relations.verdicts.pairs) == 6 and job.data.digest == Run(Storage(finished)).record["data_hash"]
@@ -154,5 +159,5 @@ def test_a_budget_beyond_the_mined_pairs_takes_them_all(tmp_path):
 @pytest.mark.parametrize(("count", "total"), [(0, 100), (3, 100), (50, 100), (7, 7)])
 def test_the_interval_is_wilsons(count, total):
     np.testing.assert_allclose(
-        share(count, total)["interval"], binomtest(count, total).proportion_ci(0.95, "wilson"), atol=1e-6
+        proportion(count, total)["interval"], binomtest(count, total).proportion_ci(0.95, "wilson"), atol=1e-6
     )

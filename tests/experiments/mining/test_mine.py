@@ -66,7 +66,8 @@ def test_positives_leave_room_for_the_negatives_on_every_backend(path, tmp_path,
 
 
 def test_too_few_candidates_are_a_shortfall_with_a_reason(tmp_path):
-    table, record = mined(tmp_path / "out.csv", *(run := one_query(tmp_path, [0.9, 0.5, 0.4])), "--negatives", 10)
+    run = one_query(tmp_path, [0.9, 0.5, 0.4])
+    table, record = mined(tmp_path / "out.csv", *run, "--negatives", 10)
     assert negatives_of(table, "0") == ["1", "2"] and record["shortfalls"] == {"too_few_candidates": {"0": 8}}
     table, record = mined(tmp_path / "out.csv", *run, "--margin", 0.9)
     assert table.empty and record["shortfalls"] == {"margin": {"0": 5}}
@@ -85,7 +86,8 @@ def test_a_relation_between_texts_of_one_kind_is_symmetric(tmp_path):
 
 
 def test_an_assignment_beats_greed_and_leaves_unmatched_what_it_must(tmp_path):
-    table, scores = {"role": ["query"] * 2 + ["gallery"] * 3}, [[0.9, 0.8, 0.1], [0.85, 0.2, 0.3]]
+    table = {"role": ["query"] * 2 + ["gallery"] * 3}
+    scores = [[0.9, 0.8, 0.1], [0.85, 0.2, 0.3]]
     options = ["--method", "assignment", "--metric", "dot", "--negatives", 1]
     run = vector_project(tmp_path, table, [*scores, *np.eye(3)])
     found = mined(tmp_path / "out.csv", *run, *options)[0]
@@ -122,7 +124,8 @@ def test_a_leak_between_splits_is_refused(tmp_path):
 
 
 def test_a_run_that_has_seen_the_held_out_rows_is_refused(finished, pictures, tmp_path):
-    table = mined(tmp_path / "out.csv", "mine", manifest := pictures.parent / "pairs.csv", "--model", finished)[0]
+    manifest = pictures.parent / "pairs.csv"
+    table = mined(tmp_path / "out.csv", "mine", manifest, "--model", finished)[0]
     succeeds("embed", finished, manifest, "--out", tmp_path / "vectors")
     vectors = ["--queries", tmp_path / "vectors/queries.npy", "--references", tmp_path / "vectors/references.npy"]
     assert table.iloc[:, :3].equals(mined(tmp_path / "again.csv", "mine", manifest, *vectors)[0].iloc[:, :3])
@@ -135,13 +138,15 @@ def test_a_run_that_has_seen_the_held_out_rows_is_refused(finished, pictures, tm
 
 @pytest.mark.parametrize("ids", [True, False])
 def test_a_table_without_splits_takes_those_of_the_run(ids, finished, pictures, tmp_path):
-    """Without ids the rows are also turned round, so that only their pictures tell which they are."""
-    dropped, step = ["split"] if ids else ["split", "id"], 1 if ids else -1
+    # Without ids the rows are also turned round, so that only their pictures tell which they are.
+    dropped = ["split"] if ids else ["split", "id"]
+    step = 1 if ids else -1
     edited(pictures, tmp_path, lambda table: table.drop(columns=dropped)[::step])
-    succeeds("embed", finished, manifest := tmp_path / "edited.csv", "--out", tmp_path / "vectors")
+    manifest = tmp_path / "edited.csv"
+    succeeds("embed", finished, manifest, "--out", tmp_path / "vectors")
     vectors = ["--queries", tmp_path / "vectors/queries.npy", "--references", tmp_path / "vectors/references.npy"]
-    for at, way in enumerate((["--model", finished], vectors)):
-        table, record = mined(tmp_path / f"{at}.csv", "mine", manifest, *way, "--margin", "none")
+    for number, way in enumerate((["--model", finished], vectors)):
+        table, record = mined(tmp_path / f"{number}.csv", "mine", manifest, *way, "--margin", "none")
         used = set(table["anchor_id"].astype(int)) | set(table["negative_id"].astype(int))
         assert used == set(range(80) if ids else range(40, 120)) and record["counts"]["held_out"] == 40
 
@@ -189,7 +194,8 @@ def test_nothing_is_replaced_unasked(pairs, tmp_path):
 
 
 def test_the_record_rebuilds_the_output_after_a_move_and_further_verdicts(pairs, tmp_path, tmp_path_factory):
-    (verdicts := tmp_path / "verdicts.csv").write_text("anchor_id,candidate_id,verdict\n000,001,positive\n")
+    verdicts = tmp_path / "verdicts.csv"
+    verdicts.write_text("anchor_id,candidate_id,verdict\n000,001,positive\n")
     table, record = mined(tmp_path / "out.csv", *pairs, "--method", "dss", "--seed", 3, "--verdicts", verdicts)
     assert record["order"]["selection"]["seed"] == 3 and set(record["hashes"]) == {"data", "vectors"}
     assert not table.equals(mined(tmp_path / "other.csv", *pairs, "--method", "dss", "--verdicts", verdicts)[0])
@@ -204,7 +210,8 @@ def test_the_record_rebuilds_the_output_after_a_move_and_further_verdicts(pairs,
 def test_a_job_that_dies_goes_on_from_its_last_block(pairs, tmp_path, monkeypatch):
     monkeypatch.setattr(miner, "BLOCK", 20)
     succeeds(*pairs, "--method", "dss", "--out", tmp_path / "unbroken.csv")
-    search, searched = miner.NegativeMiner.search, []
+    search = miner.NegativeMiner.search
+    searched = []
 
     def dying(miner, block):
         searched.append(block.rows[0])
@@ -249,12 +256,10 @@ def test_the_cache_misses_when_the_weights_the_prompt_or_the_texts_change(tmp_pa
         mined(tmp_path / "out.csv", "mine", tmp_path / "items.csv", "--model", model, *options)
         return len(list((tmp_path / "hardneg-cache").iterdir()))
 
-    assert [chunks("ab", "c"), chunks("ab", "c"), chunks("a", "bc"), chunks("ab", "c", "--query-prompt", "w1 ")] == [
-        1,
-        1,
-        2,
-        3,
-    ]
+    assert chunks("ab", "c") == 1
+    assert chunks("ab", "c") == 1
+    assert chunks("a", "bc") == 2
+    assert chunks("ab", "c", "--query-prompt", "w1 ") == 3
     weights = {name: value + 0.01 for name, value in load_file(model / "model.safetensors").items()}
     save_file(weights, model / "model.safetensors", {"format": "pt"})
     assert chunks("ab", "c") == 4
@@ -274,8 +279,10 @@ def test_each_format_of_sentence_transformers_is_written_and_read_back(name, suf
     def read(path):
         return pd.read_json(path, lines=True) if suffix == ".jsonl" else pd.read_parquet(path)
 
-    succeeds(*texts, "--format", name, "--out", out := tmp_path / f"out{suffix}")
-    succeeds(*texts, "--format", name, "--scores", "--out", scored := tmp_path / f"scored{suffix}")
+    out = tmp_path / f"out{suffix}"
+    scored = tmp_path / f"scored{suffix}"
+    succeeds(*texts, "--format", name, "--out", out)
+    succeeds(*texts, "--format", name, "--scores", "--out", scored)
     plain, with_scores, rows = FORMATS[name]
     assert [list(read(path)) for path in (out, scored)] == [["Question", "Answer", *c] for c in (plain, with_scores)]
     assert len(read(out)) == rows
@@ -314,7 +321,8 @@ def test_text_never_becomes_a_formula(tmp_path):
 def test_an_approximate_index_reports_its_recall(index, tmp_path):
     points = torch.randn(3000, 6, generator=torch.manual_seed(0))
     run = vector_project(tmp_path, {"id": range(3000)}, points)
-    (table, record), exact = mined(tmp_path / "out.csv", *run, "--index", index), mined(tmp_path / "exact.csv", *run)[0]
+    table, record = mined(tmp_path / "out.csv", *run, "--index", index)
+    exact = mined(tmp_path / "exact.csv", *run)[0]
     recall = len(table.merge(exact, on=["anchor_id", "negative_id"])) / len(exact)
     assert recall > 0.9 and record["recall"] == pytest.approx(recall, abs=0.03)
 
@@ -337,7 +345,8 @@ def test_other_columns_change_neither_the_positives_nor_the_negatives(text, text
 
 def test_a_verdict_follows_the_querys_copies_and_a_corpus_item_that_moves(text_model, tmp_path):
     (tmp_path / "in.csv").write_text("id,query,reference\na,w1,w2\nb,w1,w3\n")
-    (corpus := tmp_path / "corpus.csv").write_text("text\nw10\n")
+    corpus = tmp_path / "corpus.csv"
+    corpus.write_text("text\nw10\n")
     run = ["mine", tmp_path / "in.csv", "--model", text_model, "--margin", "none", "--corpus", corpus]
     (found,) = negatives_of(mined(tmp_path / "out.csv", *run)[0], "a")
     lines = f"anchor_id,candidate_id,verdict,audit\na,{found},positive,x\ndeleted,a,positive,x\n"

@@ -116,7 +116,8 @@ def test_ids_that_only_count_the_rows_do_not_vouch_for_their_order(ids, record_f
 
 def test_a_zero_vector_has_no_cosine(tmp_path):
     vectors = VECTORS * (np.arange(12) != 7)[:, None]
-    table, relations = Embeddings(VECTORS, vectors), Relations(12, two_views=True)
+    table = Embeddings(VECTORS, vectors)
+    relations = Relations(12, two_views=True)
     calls = [lambda: nearest(VECTORS, vectors, 1), lambda: mine(table, relations, Selection(1))]
     for call in [*calls, lambda: assign(table, relations)]:
         with pytest.raises(InputError, match="Row 7 of references is all zeros"):
@@ -169,9 +170,11 @@ def test_the_ledger_has_a_version(audit, tmp_path):
 @pytest.mark.parametrize("dated", [True, False])
 @pytest.mark.parametrize("order", [1, -1])
 def test_an_older_export_does_not_undo_a_correction(order, dated, audit, tmp_path):
-    files, header = [], "anchor_id,candidate_id,verdict,reviewer,answered_at"
+    files = []
+    header = "anchor_id,candidate_id,verdict,reviewer,answered_at"
     for day, (verdict, name) in enumerate([("negative", "ann"), ("positive", "Ann ")], 1):
-        line = f"002,003,{verdict},{name}," + f"2027-01-0{day}T10:00:00Z" * dated
+        answered_at = f"2027-01-0{day}T10:00:00Z" if dated else ""
+        line = f"002,003,{verdict},{name},{answered_at}"
         files.append(verdicts(tmp_path, line, name=f"{day}.csv", header=header))
         os.utime(files[-1], (0, 1e9 if dated else 1e9 + day))
     for _ in range(2):
@@ -246,7 +249,8 @@ def test_a_run_keeps_its_verdicts_and_passes_them_on(pictures, finished, tmp_pat
     assert hardest and "began with other verdicts" in refuses(*resume, other)
     assert (other / "recipe.yaml").read_text() == (finished / "recipe.yaml").read_text()
 
-    succeeds(*resume, run := tmp_path / "run", "epochs=1")
+    run = tmp_path / "run"
+    succeeds(*resume, run, "epochs=1")
     assert "already finished" in succeeds(*resume, run, "epochs=1", f"data.verdicts={run}/verdicts.parquet")
     succeeds("embed", run, manifest, "--out", tmp_path / "vectors")
     given = ["--queries", tmp_path / "vectors/queries.npy", "--references", tmp_path / "vectors/references.npy"]
