@@ -64,13 +64,13 @@ def with_drawn_hashes(lines: pd.DataFrame, record: dict[str, Any]) -> pd.DataFra
 
 
 def with_hashes_from_beside(lines: pd.DataFrame, path: Path) -> pd.DataFrame:
-    """Return the `lines` of the file `path`, with hashes if it is a ledger of format 1 beside its audit's record.
+    """Return the `lines` of the file `path`, with hashes if it has lines of format 1 and lies beside its audit.
 
     Raises:
         InputError: If that record is damaged.
     """
-    is_old_ledger = len(lines) > 0 and ((lines["hardneg_format"] == "") & (lines["audit"] != "")).all()
-    if not is_old_ledger or not path.with_name(AUDIT_RECORD).is_file():
+    has_old_lines = ((lines["hardneg_format"] == "") & (lines["audit"] != "")).any()
+    if not has_old_lines or not path.with_name(AUDIT_RECORD).is_file():
         return lines
     record = read_json(Storage(path.parent), AUDIT_RECORD, AUDIT_FORMAT)
     if path.name != AUDIT_LEDGER and not (lines["audit"] == record["id"]).any():
