@@ -25,6 +25,7 @@ from hardneg.experiments.evaluation.retrieval import Retrieval
 from hardneg.experiments.io.storage import Storage
 from hardneg.experiments.runs import checkpoints
 from hardneg.experiments.runs.folder import Run
+from hardneg.experiments.runs.state import TrainerState
 from hardneg.models import SoftThresholds
 from hardneg.models.encoders.clouds import MinkLoc3D
 

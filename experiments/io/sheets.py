@@ -71,7 +71,9 @@ def read_workbook(path: Path, known: Collection[str]) -> pd.DataFrame:
     data.seek(0)
     try:
         workbook = CalamineWorkbook.from_filelike(data)
-        sheets = {name: workbook.get_sheet_by_name(name, load_merged_cells=False).to_python() for name in workbook.sheet_names}
+        sheets = {
+            name: workbook.get_sheet_by_name(name, load_merged_cells=False).to_python() for name in workbook.sheet_names
+        }
     except CalamineError as error:
         raise InputError(f"Cannot read {path} as a spreadsheet: {error}.") from error
 

@@ -205,10 +205,11 @@ def _grade_column(
         )
     if not is_graded or (input_format == "labeled-pair" and not names):
         return None
+    has_label = bool(names) and "label" in table
+    if has_label and (not column or ambiguity.grades(table["label"]).notna().all()):
+        return "label"
     if column:
         return column
-    if names and "label" in table:
-        return "label"
     raise InputError(
         f"{settings.manifest} has no column of grades beside two of texts. Name it with --column label=NAME."
     )

@@ -280,3 +280,9 @@ def test_a_small_file_of_too_many_rows_is_refused_before_it_is_loaded(tmp_path):
     with pytest.raises(InputError, match="past the limit"):
         read_table(tmp_path / "table.csv.gz", ["query"])
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 200_000  # kB
+
+
+def test_declared_grades_are_those_in_the_label_column(tmp_path, text_model):
+    rows = "".join(f"w{row},w{row + 10},{row},{row % 2}\n" for row in range(10))
+    run = ["mine", saved(tmp_path, "query,reference,label,fold\n" + rows), "--model", text_model, "--labels", "grades"]
+    assert set(mined(tmp_path / "out.csv", *run, "--format", "triplet")[0]["query"]) == {f"w{n}" for n in range(1, 10)}
