@@ -85,15 +85,15 @@ def reversed_rows(table, ids):
 @pytest.mark.parametrize("record_format", [1, 2])
 @pytest.mark.parametrize("ids", [*IDS, None])
 def test_a_corpus_that_shares_no_item_with_its_record_must_still_be_in_order(ids, record_format, text_model, tmp_path):
-    corpus = pd.DataFrame({"title": "w5", "reference": WORDS[24:36]})  # mine adds the titles, and embed does not
+    corpus = pd.DataFrame({"query": WORDS[:12], "reference": WORDS[24:36]})  # the queries stand in for captions
     corpus = corpus.assign(id=IDS[ids]) if ids else corpus
     corpus.to_csv(tmp_path / "corpus.csv", index=False)
     succeeds("embed", text_model, tmp_path / "corpus.csv", "--out", tmp_path / "corpus")
     if record_format == 1:
         make_format_1(tmp_path / "corpus")
-    vectors = np.load(tmp_path / "corpus/references.npy")
+    vectors = np.load(tmp_path / "corpus/queries.npy")
     run = [*vector_project(tmp_path, TABLE, vectors, vectors), "--corpus", tmp_path / "corpus.csv"]
-    run += ["--corpus-vectors", tmp_path / "corpus/references.npy"]
+    run += ["--corpus-vectors", tmp_path / "corpus/queries.npy"]
     succeeds(*run, "--out", tmp_path / "out.csv")
     reversed_rows(corpus, ids).to_csv(tmp_path / "corpus.csv", index=False)
     assert "Embed" in refuses(*run, "--out", tmp_path / "other.csv")
