@@ -4,7 +4,6 @@ That is a migration. It stands here because reading verdicts needs it, and `expe
 package.
 """
 
-import hashlib
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from hardneg.experiments.data.verdict_rows import HASHES, PAIR, content_hashes, with_restored_ids
-from hardneg.experiments.data.views import ABSENT, text_hash
+from hardneg.experiments.data.views import ABSENT, bytes_hash, text_hash
 from hardneg.experiments.io.json_files import read_json
 from hardneg.experiments.io.storage import Storage
 
@@ -107,7 +106,6 @@ def _file_hash(name: str) -> int:
     try:
         if not (path.is_absolute() and path.is_file()):
             return ABSENT
-        digest = hashlib.sha256(path.read_bytes()).digest()
+        return bytes_hash(path.read_bytes())
     except OSError, ValueError:
         return ABSENT
-    return int.from_bytes(digest[:8], "little", signed=True) | 1

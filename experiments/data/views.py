@@ -151,7 +151,7 @@ def names_files(manifest: Manifest, side: str) -> bool:
 
 def text_hash(text: str) -> int:
     """Return the hash that `View.content` has for `text`."""
-    return _hash(normalise_text(text).encode()) if text else ABSENT
+    return bytes_hash(normalise_text(text).encode()) if text else ABSENT
 
 
 def view_of(side: Side, arrays: Any, inputs: Inputs) -> View:
@@ -162,7 +162,7 @@ def view_of(side: Side, arrays: Any, inputs: Inputs) -> View:
         arrays: An array for each row.
         inputs: Turns each array into an item.
     """
-    content = np.array([_hash(array.tobytes()) for array in arrays], np.int64)
+    content = np.array([bytes_hash(array.tobytes()) for array in arrays], np.int64)
     items = _stacked([inputs.read(array, side) for array in arrays])
     return View(side, items, np.arange(len(arrays)), content, decoded=True)
 
@@ -211,7 +211,7 @@ def _read_files(
 
     def read(path: str, row: int) -> tuple[int, np.ndarray]:
         try:
-            return _hash(Path(path).read_bytes()), inputs.read(path, side)
+            return bytes_hash(Path(path).read_bytes()), inputs.read(path, side)
         except InputError:
             raise
         except Exception as error:  # decoders raise every kind
@@ -241,8 +241,8 @@ def _is_file(path: str) -> bool:
         return False
 
 
-def _hash(data: bytes) -> int:
-    """An odd, signed 64-bit hash."""
+def bytes_hash(data: bytes) -> int:
+    """Return a signed 64-bit hash of `data`. It is odd, so it is never `ABSENT`."""
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "little", signed=True) | 1
 
 

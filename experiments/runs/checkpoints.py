@@ -147,11 +147,11 @@ def _load(run: Run, position: Position) -> Checkpoint:
 
 def _prune(run: Run, state: TrainerState) -> None:
     positions = _positions(run)
-    ends = [(epoch, steps) for epoch, steps in positions if not steps]
-    within = [(epoch, steps) for epoch, steps in positions if steps and epoch == state.epoch]
-    passed = [position for position in within if position <= state.position]
-    kept = {*ends[-KEPT:], *passed[-KEPT:]}
-    for position in set(positions) - kept:
+    passed = [position for position in positions if position <= state.position]  # any later one was damaged
+    ends = [(epoch, steps) for epoch, steps in passed if not steps]
+    within = [(epoch, steps) for epoch, steps in passed if steps and epoch == state.epoch]
+    kept = {*ends[-KEPT:], *within[-KEPT:]}
+    for position in sorted(set(positions) - kept):
         run.storage.delete(_path(position))
     needed = {_best(record["best_epoch"]) for record in state.history[-KEPT:]}
     for name in run.storage.names(CHECKPOINTS):

@@ -104,9 +104,13 @@ class HardBatches(Sampler[list[int]]):
     def __iter__(self) -> Iterator[list[int]]:
         """Yield this rank's rows of each batch of the current epoch."""
         epoch = self._current_epoch()
-        if not self.embed and self._refresher.neighbours is None and self._refresher.is_due(epoch.number):
-            raise InputError(f"From epoch {self.epoch} on the planner needs embeddings: pass embed, or call refresh().")
         plan = self._refresher.plan(epoch, self._embed_rows if self.embed else None, Stopwatch())
+        misfits = sum(len(batch) != epoch.batch_size for batch in plan.batches)
+        if misfits > max(1, len(plan.batches) / 2):
+            raise InputError(
+                f"HardBatches takes batches of exactly {epoch.batch_size} rows, "
+                f"but {misfits} of the planner's {len(plan.batches)} have another size."
+            )
         batches = self._usable(plan.batches)
         for attempt in count(1):  # rows that could not be placed are made up for by others
             if len(batches) >= self._length:

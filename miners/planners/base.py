@@ -108,6 +108,7 @@ class Planner:
         Returns:
             An array of row numbers for each batch, in the order of training. With two views, each row brings its own
             positive. With one view, the batch must also hold positives of its rows, which `pack` adds.
+            `HardBatches` needs exactly `epoch.batch_size` rows in each.
         """
         raise NotImplementedError(f"{type(self).__name__} must define plan().")
 
@@ -120,7 +121,7 @@ class Planner:
 
         Args:
             epoch: The first epoch that the lists will serve.
-            table: The embeddings of all N rows, as arrays or as tensors, which may be on a GPU.
+            table: The embeddings of all N rows, as tensors that may be on a GPU. Do not change them.
             rows: The rows to search for, which are one worker's share.
 
         Returns:
@@ -133,7 +134,7 @@ class Planner:
 
         Args:
             epoch: The first epoch that the lists will serve.
-            table: The embeddings of all N rows.
+            table: The embeddings of all N rows. Do not change them.
             lists: What `search` returned, joined over all N rows.
 
         Returns:
@@ -145,7 +146,12 @@ class Planner:
         """Raise `InputError` if this planner cannot serve the data. It gets the first epoch, before any training."""
 
     def stage(self, epoch: int) -> str:
-        """Return a word for the logs that says how this epoch's batches are made. By default, the class's name."""
+        """Return a word for the logs that says how this epoch's batches are made.
+
+        By default it is the class's name, or `random` before the first refresh.
+        """
+        if epoch < (self.first_refresh() or 0):
+            return "random"
         return type(self).__name__.lower()
 
     def measure(self, epoch: Epoch, table: Embeddings, rows: np.ndarray, lists: np.ndarray) -> dict[str, float]:

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from hardneg.miners.distributed import WorkerGroup
+from hardneg.miners.errors import InputError
 from hardneg.miners.planners.base import Epoch, Planner
 from hardneg.miners.planners.random_batches import Random
 from hardneg.miners.refresh.memory import EmbeddingMemory, EmbedRows
@@ -87,6 +88,9 @@ class Refresher:
             epoch: The epoch that is about to begin, or to go on.
             embed: Embeds rows with the current model. With None, the old lists serve on.
             stopwatch: Gets the time of each phase.
+
+        Raises:
+            InputError: If lists are needed, and there are neither any nor `embed`.
         """
         if self._mining_has_ended(epoch):
             self.memory = None
@@ -94,6 +98,10 @@ class Refresher:
             with stopwatch.timing("packing"):
                 return Plan(Random().plan(epoch), "random")
 
+        if not embed and self.neighbours is None and self.is_due(epoch.number):
+            raise InputError(
+                f"From epoch {epoch.number - 1} on the planner needs embeddings: pass embed, or call refresh()."
+            )
         metrics = {}
         if embed and self.is_due(epoch.number):
             with stopwatch.timing("embedding"):

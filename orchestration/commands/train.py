@@ -176,9 +176,9 @@ def _describe_job(job: TrainingJob, display: Display) -> None:
         display.say(how_many_apply(job.data.verdicts, dataset.split("train").manifest))
     first_refresh = job.recipe.build("planner").first_refresh()
     if first_refresh and first_refresh > job.recipe.epochs:
-        display.say(
-            "Note: the run ends before the planner's first refresh. To mine by embedding, lower planner.switch_epoch."
-        )
+        has_switch = "switch_epoch" in job.recipe.planner
+        remedy = " To mine by embedding, lower planner.switch_epoch." if has_switch else ""
+        display.say(f"Note: the run ends before the planner's first refresh, in epoch {first_refresh}.{remedy}")
 
 
 def _train_remaining_epochs(

@@ -1,5 +1,6 @@
 """The embedding table as a Ray actor, and the stand-in through which a worker calls it."""
 
+import warnings
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -33,19 +34,27 @@ class TableActor(EmbeddingTable):
         self._shared_version: Hashable = None
         self._shared: Any = None
 
+    def write_embeddings(self, version: Hashable, start: int, vectors: np.ndarray) -> None:
+        """Store a worker's vectors as a tensor, which is what a planner gets without Ray too."""
+        super().write_embeddings(version, start, _as_tensor(vectors))
+
+    def write_lists(self, version: Hashable, start: int, lists: np.ndarray) -> None:
+        """Store a copy of a worker's lists, since Ray's own is read-only."""
+        super().write_lists(version, start, lists.copy())
+
     def shared_embeddings(self, version: Hashable) -> list[Any]:
         """Return a reference to the [N, views, D] embeddings. It is in a list, or Ray would send the array."""
         if self._shared_version != version:
-            self._shared = ray.put(self.store.rows.whole(version))
+            self._shared = ray.put(self.store.rows.whole(version).numpy())
             self._shared_version = version
-            self.store.write(version, 0, ray.get(self._shared))  # lets go of the actor's private copy
+            self.write_embeddings(version, 0, ray.get(self._shared))  # lets go of the actor's private copy
         return [self._shared]
 
 
 def start_table_actor(planner: Planner, first_epoch: Epoch, metric: Metric, threads: int) -> Any:
     """Start a `TableActor` on the node with the most memory, and return its handle.
 
-    It takes no CPU from the cluster, since it works only while the workers wait for it.
+    It takes no CPU from the cluster, since it works only while the workers wait for it. The arguments are the class's.
     """
     node = roomiest_node()
     placement = NodeAffinitySchedulingStrategy(node, soft=True) if node else None
@@ -72,10 +81,10 @@ class RemoteTable:
         ray.get(self.actor.write_embeddings.remote(version, start, vectors.cpu().numpy()))
 
     def embeddings(self, version: Hashable) -> Embeddings:
-        """Return every row's embeddings. The references are copied to the device, and the queries stay shared."""
+        """Return every row's embeddings, as tensors on this worker's device."""
         (reference,) = ray.get(self.actor.shared_embeddings.remote(version))
-        whole = ray.get(reference)
-        return Embeddings(whole[:, 0], torch.tensor(whole[:, -1], device=self.device), self.metric)
+        whole = _as_tensor(ray.get(reference)).to(self.device)
+        return Embeddings(whole[:, 0], whole[:, -1], self.metric)
 
     def write_lists(self, version: Hashable, start: int, lists: np.ndarray) -> None:
         """See `EmbeddingTable.write_lists`."""
@@ -92,3 +101,9 @@ class RemoteTable:
     def plan(self, epoch: int, batch_size: int, version: Hashable) -> list[np.ndarray]:
         """See `EmbeddingTable.plan`."""
         return ray.get(self.actor.plan.remote(epoch, batch_size, version))
+
+
+def _as_tensor(shared: np.ndarray) -> torch.Tensor:
+    """A tensor on the same memory, which must only be read."""
+    with warnings.catch_warnings(action="ignore"):  # torch warns that the array is read-only
+        return torch.from_numpy(shared)

@@ -115,7 +115,12 @@ def test_a_pretrained_run_embeds_evaluates_and_resumes_unchanged(kind, table, fi
             (run / name).unlink()
         succeeds("evaluate", run)
     succeeds("train", f"{kind}.yaml", "--out", run, "--workers", 0)
-    torch.testing.assert_close(load_file(run / "checkpoints/epoch-0003.safetensors"), last, atol=2e-3, rtol=2e-3)
+    again = load_file(run / "checkpoints/epoch-0003.safetensors")
+    assert again.keys() == last.keys()
+    for name in last:
+        # Adam's averages hold raw gradients, which vary more with the number of threads than the weights do.
+        tolerance = 1e-2 if name.startswith("optimizer/") else 2e-3
+        torch.testing.assert_close(again[name], last[name], atol=tolerance, rtol=2e-3, msg=name)
     assert result_of(run) == then and json.loads(succeeds("evaluate", run, "--json"))["test"] == then["test"]
     succeeds("embed", run, table, "--out", "again")
     for name in ("queries.npy", "references.npy"):

@@ -100,3 +100,11 @@ def test_by_default_checkpoints_are_about_five_minutes_apart(seconds_a_step, mon
     while not timer.is_due(step := step + 1):
         pass
     assert 300 <= step * seconds_a_step <= 300 + seconds_a_step
+
+
+def test_a_run_that_fell_back_from_damaged_weights_can_be_stopped_again(pictures, tmp_path):
+    run = "train", pictures, "checkpoint_every=1", "--out", tmp_path, *ALONE
+    stopped_after(1, *run)
+    (tmp_path / "checkpoints/best-0001.safetensors").write_bytes(b"cut")
+    assert "Falling back to the start" in stopped_after((0, 1), *run)
+    assert "Resuming after step 1 of epoch 1" in succeeds(*run)

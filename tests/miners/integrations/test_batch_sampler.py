@@ -240,3 +240,20 @@ def test_the_planner_and_mine_choose_the_same_semi_hard_negatives():
     lists = SemiHard(margin=0.1).search(Epoch(3, 16, relations), table, np.arange(256))
     mined = mine(table, relations, Selection(16, "semi-hard", band=0.1, band_in="distance"))
     assert (lists >= 0).any() and np.array_equal(lists, mined.negatives)
+
+
+def test_mining_by_hand_ends_without_an_error():
+    sampler = HardBatches(Relations(256, two_views=True), 16, planner=Graph(patience=1))
+    sampler.refresh(POINTS, POINTS)
+    for score in (0.5, 0.4, 0.3, 0.2):
+        assert len(list(sampler)) == 16
+        sampler.report(score, accuracy=0.9)
+
+
+def test_a_planners_batches_are_not_silently_replaced():
+    class Short(Random):
+        def plan(self, epoch, neighbours=None):
+            return [batch[:-1] for batch in super().plan(epoch)]
+
+    with pytest.raises(InputError, match="exactly 16 rows"):
+        list(HardBatches(Relations(256, two_views=True), 16, planner=Short()))
