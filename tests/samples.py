@@ -215,21 +215,25 @@ def cloud_project(folder):
 
 
 def sound_project(folder):
-    """In VGG-SS's layout. Only the test clips have boxes."""
+    """In VGG-SS's layout. A frame's colour goes with its sound's pitch. Only the test clips have boxes."""
     import soundfile
 
     rng = np.random.default_rng(0)
     for name in ("frames", "audio"):
         (folder / name).mkdir()
     for clip in range(30):
-        Image.fromarray(rng.integers(256, size=(30, 40, 3), dtype=np.uint8)).save(folder / f"frames/v{clip}_000010.jpg")
-        soundfile.write(folder / f"audio/v{clip}_000010.wav", rng.uniform(-0.5, 0.5, (900, 2)), 11_025)
+        frame = rng.integers(64, size=(30, 40, 3), dtype=np.uint8)
+        frame[8:22, 12:28, clip % 3] = 255
+        Image.fromarray(frame).save(folder / f"frames/v{clip}_000010.jpg")
+        tone = 0.5 * np.sin(2 * np.pi * (300 + 600 * (clip % 3)) * np.arange(2800) / 11_025)
+        sound = tone[:, None] + rng.uniform(-0.05, 0.05, (2800, 2))
+        soundfile.write(folder / f"audio/v{clip}_000010.wav", sound, 11_025)
     boxes = [{"file": f"v{clip}_000010", "class": "bell", "bbox": [[0.1, 0.1, 0.9, 0.9]]} for clip in (0, 1, 2, 99)]
     (folder / "vggss.json").write_text(json.dumps(boxes))
     assert "Left out 1 rows" in succeeds("import", "vggss", folder)
     small = "inputs: {size: 32, rate: 4000, seconds: 0.25, window: 64, hop: 32}\nencoder.width: 4\n"
     with (folder / "recipe.yaml").open("a") as recipe:
-        recipe.write(f"{small}epochs: 2\nbatch_size: 8\n")
+        recipe.write(f"{small}epochs: 5\nbatch_size: 8\noptimizer.lr: 3.0e-3\n")
     return folder / "recipe.yaml"
 
 

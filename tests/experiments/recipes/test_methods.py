@@ -99,6 +99,8 @@ def test_it_trains_on_two_ray_workers(trained, cluster, tmp_path):
 @pytest.mark.parametrize("recipe", ["glyphs", "semi-hard", "lap"])
 def test_it_takes_two_views_too(recipe, pictures, tmp_path):
     small = "inputs.size=8", "encoder.depth=1", "epochs=3", "batch_size=16"
+    if recipe == "semi-hard":
+        small += ("objective.margin=1.5",)  # these pairs are so easy that the default band holds no negative
     succeeds("train", recipe, f"data.manifest={pictures.parent / 'pairs.csv'}", *small, "--out", tmp_path, *ALONE)
     hardness, positive = (curve(tmp_path, f"train/{name}") for name in ("hardness", "positive_score"))
     assert result_of(tmp_path)["test"]["recall_at_1"] > 0.9 and positive[-1] > hardness[-1]

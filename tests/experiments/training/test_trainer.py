@@ -175,8 +175,11 @@ def set_cell(column, value):
         (["data.slices=[knid]"], "Did you mean 'kind'"),
         ([set_cell("query", "gone.png")], "row '110': the query file"),
         ([set_cell("reference", __file__)], "row '110': cannot read"),
-        ([lambda table: table.assign(label=table["kind"])], "share the label 'a'"),
-        ([lambda table: table.assign(label=table["split"])], "none has both a match and a rival"),
+        ([lambda table: table.assign(label=table["kind"]), "data.labels=identities"], "share the label 'a'"),
+        (
+            [lambda table: table.assign(label=table["split"]), "data.labels=identities"],
+            "none has both a match and a rival",
+        ),
         ([lambda table: table.drop(columns=["lat", "lon"])], "GPS batches need positions"),
         ([lambda table: table.drop(columns="reference")], "none has both a match and a rival"),
         (["encoder={use: 'own_encoder:Flat', fail: always}"], "row '000': the embedding of its query holds NaN"),
